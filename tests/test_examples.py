@@ -66,3 +66,17 @@ def test_a_fine_tuning_example_lowers_its_loss(name, monkeypatch, capsys):
     runpy.run_path(f"{ROOT}/examples/{name}.py", run_name="__main__")
     first, last = map(float, re.search(r"from (\S+) to (\S+)", capsys.readouterr().out).groups())
     assert last < first * 2 / 3
+
+
+@pytest.mark.slow
+def test_a_run_in_stages_is_killed_and_finishes_its_budget_at_another_length():
+    out = output_of([sys.executable, ROOT / "examples/pretrain_stages.py"])
+    before, after = out.split("Killed")
+    assert "step 10: 2 x 8 x 64 tokens" in before
+    assert "step 40: 1 x 2 x 256 tokens" in after
+    losses = list(map(float, re.findall(r"loss (\S+)", out)))
+    assert losses[-1] < 0.7 * losses[0]
+    totals = {
+        k: int(n.replace(",", "")) for k, n in re.findall(r"(\w+): (\S+) tokens in all", after)
+    }
+    assert totals == pytest.approx({"text": 46_000, "code": 14_000}, abs=2_000)

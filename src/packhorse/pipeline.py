@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
@@ -18,13 +18,17 @@ from packhorse.plan.buckets import Bucketer
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.keys import derive
 from packhorse.plan.laned import BlockRuns, LanedEpoch
-from packhorse.plan.order import Order, Shuffle
+from packhorse.plan.order import AppliedShuffle, Order, Shuffle
 from packhorse.plan.overflow import kept_lengths
 from packhorse.plan.plan import Plan
+from packhorse.plan.rest import Rest, RowsAt
+from packhorse.plan.sample import Sample
 from packhorse.sources.base import Source
 from packhorse.sources.block_source import is_redrawn
+from packhorse.sources.prefix import Outline, outline_of
 from packhorse.sources.randomness import seeded
 from packhorse.sources.read_once import ReadOnce
+from packhorse.sources.selected import Selected
 from packhorse.sources.sequences import sequences_of
 from packhorse.sources.visit import Trace, Visit
 from packhorse.sources.windows import WindowShape
@@ -65,6 +69,18 @@ class Pipeline:
     """How many times each row comes, by ``repeat_each``."""
     unit_copies: int = 1
     """How many of those copies make one unit, so that a batch has ``size * unit_copies`` rows."""
+    stages: tuple[tuple[int, int | None, int], ...] = ()
+    """The ``schedule=`` of ``batch``: each count, and the length and the size that hold from it on."""
+    rest: Rest | None = None
+    """In a run that has changed, what is left of the epoch in which it has."""
+
+    @property
+    def length(self) -> int | None:
+        """The length of the packs or the windows, if the units are such."""
+        if isinstance(self.batcher, Packer):
+            return self.batcher.length
+        return None if self.windows is None else self.windows.length
+
     dropped: tuple[Callable[[], Any], ...] = ()
     """For each operator that has cleaned the rows, a function for the table of what it dropped."""
 
@@ -131,8 +147,24 @@ class Pipeline:
         """Return the units of one epoch, which are planned a window at a time."""
         lengths = partial(_lengths, self.source) if self.costs is None else self.costs.__getitem__
         fit = None if self.fitting is None else partial(self.fitting.fit, self.source)
-        kind = LanedEpoch if isinstance(self.ordering, BlockRuns) else Epoch
-        return kind(number, len(self.source), self.ordering, self.batcher, lengths, fit)
+        rows, order = len(self.source), self.ordering
+        rest = self.rest if self.rest is not None and self.rest.epoch == number else None
+        if rest is not None:
+            rows = rest.size
+            if rest.bounds is not None and rows and isinstance(order, BlockShuffle):
+                order = replace(order, bounds=rest.bounds)
+            else:
+                order = (AppliedShuffle if order.shuffled else Order)(order.seed)
+        kind = LanedEpoch if isinstance(order, BlockRuns) else Epoch
+        return kind(number, rows, order, self.batcher, lengths, fit, rest)
+
+    def order_of(self, rows: range, epoch: int) -> RowsAt:
+        """Return the function from positions to rows for an epoch over only a run of the rows."""
+        if not rows:
+            return np.asarray
+        some = Pipeline(Selected(self.source, rows), self.order)
+        rows_at = some.ordering.epoch(len(rows), epoch)
+        return lambda positions: rows.start + rows_at(positions)
 
     @property
     def fitting(self) -> SampleLimits | None:
@@ -214,6 +246,12 @@ class Pipeline:
             **({} if self.costs is None else {"lengths": digest_bytes(self.costs)[:16]}),
         }
 
+    @cached_property
+    def outlines(self) -> dict[str, Outline]:
+        """What a state holds of a Dataset's rows, to know them again once files have been added."""
+        outline = None if isinstance(self.order, Sample) else outline_of(self.source)
+        return {} if outline is None else {"": outline}
+
     @property
     def plans_by_labels(self) -> bool:
         """Whether labels bear on the plan, as a truncated chat is kept only if it has some left."""
@@ -222,7 +260,7 @@ class Pipeline:
 
     def __getstate__(self) -> dict[str, Any]:
         state = {field.name: getattr(self, field.name) for field in fields(self)}
-        return state | {"whole": None, "dropped": ()}
+        return state | {"whole": None, "dropped": (), "rest": None}
 
 
 def _lengths(source: Source, rows: Ints) -> Ints:

@@ -15,12 +15,15 @@ CURSOR = "epoch window offset unit batches units dealing spent begun"
 FIELDS = {
     "plan.deal.Dealing": "size group drop_last",
     "plan.deal.Cursor": CURSOR,
-    "loader.state.DatasetState": "version planner lanes pipeline cursor check skipped",
-    "loader.streams.lane.LaneCursor": f"{CURSOR} position reached check serial eras weights uncut "
-    "changes phase first",
-    "loader.streams.state.MultiLaneCursor": f"{CURSOR} steps marks ended phase changes",
-    "loader.streams.state.StreamState": "stream planner lanes pipeline epoch mark spread skipped",
-    "streams.mixture._MixturePosition": "window drawn held places used",
+    "loader.state.DatasetState": "version planner lanes pipeline cursor check skipped outlines",
+    "loader.changes.state.RunState": "run states size batches count founder outdated accepted skipped "
+    "check",
+    "loader.streams.lane.LaneCursor": f"{CURSOR} position reached check serial eras uncut "
+    "phase first tally",
+    "loader.streams.state.MultiLaneCursor": f"{CURSOR} steps marks ended phase",
+    "loader.streams.state.StreamState": "stream planner lanes pipeline epoch mark spread skipped "
+    "outlines",
+    "streams.mixture._MixturePosition": "window drawn held places used passes",
     "integrations.rounds.RoundsState": "version round step steps loader check",
     "integrations.torch_state.DataLoaderState": "dataloader setting generators shared seed steps check",
     "store.metadata.Vocabulary": "size eos_id pad_id name sample splitting closing model",
@@ -63,7 +66,8 @@ def test_a_key_spells_chats_as_the_first_release_did():
 @pytest.mark.parametrize("kind", [WindowShape, RandomPatches, ChatOptions])
 def test_a_key_has_an_entry_for_each_setting(kind):
     names = fields_of(kind)
-    assert len(kind(*names).key) == len(names)
+    # The layout of a batch changes no row, as for packs.
+    assert len(kind(*names).key) == len({*names} - {"flat"})
 
 
 def test_a_vocabulary_is_saved_with_each_option_for_normalizing():

@@ -39,7 +39,7 @@ def ranks(batches, world_size, state=None, remix=False, **options):
         for rank in range(world_size)
     ]
     for each in loaders if state is not None else ():
-        each.load_state_dict(state, remix=remix)
+        each.load_state_dict(state, allow=["weights"] * remix)
     return loaders
 
 

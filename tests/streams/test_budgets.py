@@ -294,7 +294,7 @@ def test_a_state_with_a_ramp_that_no_mixture_has_is_refused(weights):
     ((key, text),) = run.state_dict().items()
     fields = json.loads(text)
     del fields["check"]
-    fields["mark"]["weights"] = weights
+    fields["pipeline"]["weights"] = weights
     with pytest.raises(ph.StateError, match="damaged"):
         run.load_state_dict({key: json.dumps(fields | {"check": checksum_of(fields)})})
 

@@ -102,7 +102,7 @@ def test_weights_and_sources_change_on_resume_only_when_that_is_asked_for(stream
     first = mixed(a=1, b=1)
     given, state = list(first.take(50)), first.state_dict()
     second = mixed(a=2, b=1)
-    with pytest.raises(ph.StateError, match="remix=True"):
+    with pytest.raises(ph.StateError, match=r'allow=\["weights"\]'):
         second.load_state_dict(state)
     second.load_state_dict(state, remix=True)
     given += second.take(3)

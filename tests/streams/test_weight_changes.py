@@ -169,14 +169,14 @@ def test_where_rows_cannot_go_back_a_remix_is_refused_and_a_schedule_works(then)
         steps(ranks(batches(ONLY_B), 1, state, True), 1)
     count = int(re.search(r"before ([\d,]+) rows", str(refusal.value))[1].replace(",", ""))
     rest = steps(ranks(batches(BOTH, schedule={count + 1: ONLY_B}), 1, state, True), 20)
-    assert same_batches(flat(rest[:2]), flat(steps(loaders, 2)))
+    assert same_batches(flat(rest[:1]), flat(steps(loaders, 1)))
     assert not len(tokens_from("a", rest[-1:]))
 
 
 def test_a_damaged_list_of_used_rows_is_refused():
     steps(loaders := ranks(mixture(BOTH).bucket(4), 1), 3)
     steps(loaders := ranks(mixture(ONLY_A).bucket(4), 1, loaders[0].state_dict(), True), 1)
-    fields = json.loads(loaders[0].state_dict()["packhorse"])
+    fields = json.loads(json.loads(loaders[0].state_dict()["packhorse"])["states"][-1])
     del fields["check"]
     fields["mark"]["position"][1][4]["b"][0] = "AAAA"
     state = {"packhorse": json.dumps(fields | {"check": digest(fields)[:8]})}

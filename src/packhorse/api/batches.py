@@ -1,6 +1,6 @@
 """``batch`` and ``bucket``, which end a pipeline: they check their options and choose its collator."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any, Literal, Self, TypeAlias
@@ -10,6 +10,7 @@ import numpy as np
 from packhorse.api import endings
 from packhorse.api.chain import LONGEST, Chain
 from packhorse.api.isolation import check_packs
+from packhorse.api.stages import with_stages
 from packhorse.collate.chats import ChatCollator
 from packhorse.collate.packs import PackCollator
 from packhorse.collate.padding import PaddingRule, too_long
@@ -97,6 +98,7 @@ class BatchOperators(Chain):
         whole_scans: bool = False,
         unique: str | Iterable[str] | None = None,
         model: Any = None,
+        schedule: Mapping[int, int | Mapping[str, int]] | None = None,
     ) -> Self:
         """Group rows, windows or packs into batches of ``size`` for each rank.
 
@@ -115,6 +117,9 @@ class BatchOperators(Chain):
 
         With ``unique``, no two rows of a batch share a value in that column, or in any of several, as
         contrastive training needs. A row waits for a later batch, so some batches may be short.
+
+        ``schedule`` gives another ``"size"``, or another ``"length"`` of packs or windows, from a count
+        on: ``{10**9: {"length": 8192, "size": 2}}``. It counts tokens, or rows if there is no length.
 
         For evaluating slices or patches, ``whole_scans`` gives all of a scan's rows to one rank.
 
@@ -153,7 +158,8 @@ class BatchOperators(Chain):
         pipeline = endings.with_copies(pipeline)
         if unique is not None:
             pipeline = endings.with_unique_keys(pipeline, tuple(checks.names("unique", unique)))
-        return type(self)(_whole_scans(pipeline, size) if whole_scans else pipeline)
+        pipeline = _whole_scans(pipeline, size) if whole_scans else pipeline
+        return type(self)(pipeline if schedule is None else with_stages(pipeline, schedule))
 
     def bucket(
         self,

@@ -13,7 +13,7 @@ from packhorse.messages import listing, printable, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
 from packhorse.plan.mix import Phases, PhaseWeights, ramp_weights, whole_weights
-from packhorse.plan.order import Shuffle
+from packhorse.plan.order import AppliedShuffle, Shuffle
 from packhorse.sources.schema import LABELS
 from packhorse.store.metadata import DatasetMetadata, TokenColumn, Vocabulary
 from packhorse.streams import budget, build
@@ -76,9 +76,7 @@ def mix(
     mixed = MixtureFlow(flows, phases, by == "tokens", end, order.seed, about, limits, assumed)
     budget.check_limits(mixed)
     budget.check_repeats(mixed)
-    return Stream(
-        Pipeline(StreamPlaceholder(mixed), build.FlowOrder(order.seed, lanes=order.lanes))
-    )
+    return Stream(Pipeline(StreamPlaceholder(mixed), AppliedShuffle(order.seed, lanes=order.lanes)))
 
 
 def _phases_of(weights: Any, schedule: Any, names: list[str]) -> Phases:

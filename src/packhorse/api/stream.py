@@ -18,7 +18,7 @@ from packhorse.fitted.classes import Classes
 from packhorse.loader.streams import torch_share
 from packhorse.messages import listing, show
 from packhorse.pipeline import Pipeline
-from packhorse.plan.order import Order, Shuffle
+from packhorse.plan.order import AppliedShuffle, Order, Shuffle
 from packhorse.plan.overflow import OVERFLOWS
 from packhorse.sources.base import Call
 from packhorse.sources.columns import rows_of
@@ -53,7 +53,7 @@ class StreamOperators(ColumnOperators, BatchOperators):
         """Return the stream of some shards, or of a Dataset's pipeline in its order."""
         if isinstance(data, Shards):
             return cls(Pipeline(StreamPlaceholder(ShardFlow(data))))
-        order = build.FlowOrder(data.order.seed) if data.order.shuffled else Order()
+        order = AppliedShuffle(data.order.seed) if data.order.shuffled else Order()
         shape = data.windows if data.isolated else None  # Other windows are rows like any.
         return cls(Pipeline(StreamPlaceholder(DatasetFlow(data)), order, shape))
 

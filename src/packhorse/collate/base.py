@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -91,6 +91,10 @@ class Collator(ABC):
     @abstractmethod
     def filler(self, source: Source, visit: Visit) -> Collated:
         """Make a batch of the same form that adds nothing to a loss or a metric."""
+
+    def with_length(self, length: int) -> Self:
+        """Return the collator for packs or windows of another length."""
+        return self
 
     def tokens(self, source: Source, plan: Plan) -> Ints | None:
         """Count the tokens of each entry of ``plan.rows``, if that is known without reading."""

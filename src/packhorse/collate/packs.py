@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, pairwise
 from types import EllipsisType
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -281,6 +281,10 @@ class PackCollator(SegmentCollator):
             elif name not in (*BOUNDS, *ALIGNED_BOUNDS, "use_cache", "num_items_in_batch"):
                 row[name] = value
         return replace(batch, values=row)
+
+    def with_length(self, length: int) -> Self:
+        limits = self.limits and replace(self.limits, tokens=length)
+        return replace(self, length=length, limits=limits)
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         if self.limits is not None:

@@ -1,7 +1,7 @@
 """Windows as batches. Their source gives them in their final form, or as spans to pack."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from packhorse.collate.base import Collated, Collator, padding_row
 from packhorse.collate.fillers import empty_batch
@@ -46,6 +46,9 @@ class WindowCollator(Collator):
         return Collated(
             stack_rows(rows_of(fetched), places(source, plan.rows)), lengths, tokens, cells
         )
+
+    def with_length(self, length: int) -> Self:
+        return replace(self, shape=replace(self.shape, length=length, stride=length))
 
     def filler(self, source: Source, visit: Visit) -> Collated:
         padding = padding_row(source.info.vocabulary.pad_id, self.shape.length, self.shape.second)

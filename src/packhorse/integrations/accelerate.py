@@ -9,16 +9,22 @@ from packhorse.integrations.adapter import pipeline_of
 from packhorse.integrations.evaluation import Evaluation
 from packhorse.integrations.model_checks import checked_step
 from packhorse.integrations.rounds import Rounds
+from packhorse.loader.changes.state import Changes
 
 
-def prepare(accelerator: Any, data: Any, *, steps: int | None = None) -> Rounds:
+def prepare(
+    accelerator: Any, data: Any, *, steps: int | None = None, allow: Changes = ()
+) -> Rounds:
     """Training batches on the accelerator's device, which ``save_state`` and ``load_state`` keep.
 
     ``len`` is this rank's, so a prepared scheduler is made to move once for each optimiser step,
-    not once for each process.
+    not once for each process. ``allow`` names what may have changed in the data when ``load_state`` is
+    called, as for ``Loader.load_state_dict``.
     """
     accumulate = accelerator.gradient_accumulation_steps
-    rounds = _AccelerateRounds(data, steps=steps, accumulate=accumulate, **placement(accelerator))
+    rounds = _AccelerateRounds(
+        data, steps=steps, allow=allow, accumulate=accumulate, **placement(accelerator)
+    )
     rounds.accelerator = accelerator
     accelerator.register_for_checkpointing(rounds)
     return rounds

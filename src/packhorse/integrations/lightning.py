@@ -12,6 +12,7 @@ from packhorse.integrations.adapter import is_filler, pipeline_of, with_facts
 from packhorse.integrations.evaluation import Evaluation
 from packhorse.integrations.model_checks import checked_step
 from packhorse.integrations.rounds import Rounds
+from packhorse.loader.changes.state import Changes, allowed_changes
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
 
@@ -23,11 +24,16 @@ else:
 
 
 def setup(
-    fabric: Any, data: Any, *, steps: int | None = None, accumulate: int | None = None
+    fabric: Any,
+    data: Any,
+    *,
+    steps: int | None = None,
+    accumulate: int | None = None,
+    allow: Changes = (),
 ) -> Rounds:
     """Training batches on Fabric's device. Put them in the state of ``fabric.save`` and ``load``."""
-    options = _placement(fabric.strategy)
-    return Rounds(data, steps=steps, accumulate=accumulate, device=fabric.device, **options)
+    options = _placement(fabric.strategy) | {"accumulate": accumulate, "device": fabric.device}
+    return Rounds(data, steps=steps, allow=allow, **options)
 
 
 def setup_evaluation(fabric: Any, data: Any) -> Evaluation:
@@ -45,8 +51,9 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
     """Pipelines or Loaders for the Trainer. All but ``train`` may be lists.
 
     Each of the Trainer's epochs has ``steps`` batches, by default as many as epoch 0. With
-    ``resume=False``, a checkpoint restores all but the data, which begins anew. A subclass may set
-    ``self.train`` and the others in ``setup``.
+    ``resume=False``, a checkpoint restores all but the data, which begins anew. ``allow`` names what
+    may have changed in ``train`` since the checkpoint, as for ``Loader.load_state_dict``. A subclass
+    may set ``self.train`` and the others in ``setup``.
     """
 
     def __init__(
@@ -58,10 +65,11 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         *,
         steps: int | None = None,
         resume: bool = True,
+        allow: Changes = (),
     ) -> None:
         super().__init__()
         self.train, self.val, self.test, self.predict = train, val, test, predict
-        self._steps, self._resume = steps, resume
+        self._steps, self._resume, self._allowed = steps, resume, allowed_changes(allow)
         self._rounds: _LightningRounds | None = None
         self._loaded: Mapping[str, Any] | None = None
         self._evaluations: list[_LightningEvaluation] = []
@@ -138,7 +146,7 @@ class DataModule(LightningDataModule):  # type: ignore[misc]
         """Load the checkpoint's state once the loader is there too. Strategies differ in the order."""
         rounds = self._rounds
         if self._loaded is not None and rounds is not None and rounds.trainer is self.trainer:
-            Rounds.load_state_dict(rounds, self._loaded)
+            Rounds.load_state_dict(rounds, self._loaded, allow=self._allowed)
             self._loaded, rounds.restored = None, True
 
     def teardown(self, stage: str) -> None:
@@ -200,7 +208,7 @@ class _LightningRounds(Rounds):
             )
         return max(0, steps - done)
 
-    def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], **options: Any) -> None:
         """Left to the DataModule, since Lightning calls this only for some checkpoints."""
 
     def check(self) -> None:

@@ -13,6 +13,7 @@ import msgspec
 from packhorse.errors import NoLengthError, PipelineError
 from packhorse.integrations.adapter import LoaderAdapter
 from packhorse.loader import envelope
+from packhorse.loader.changes.state import Changes, allowed_changes
 from packhorse.loader.position import call_site
 from packhorse.util import checks
 
@@ -56,7 +57,7 @@ class Rounds(LoaderAdapter):
     """Serves ``steps`` batches to each loop, by default as many as epoch 0 has, and loses none.
 
     ``data`` is a pipeline or a Loader, and the other options are the Loader's. It is no torch
-    DataLoader, so no trainer shards it again.
+    DataLoader, so no trainer shards it again. ``allow`` is passed on whenever a state is loaded.
 
     >>> import packhorse as ph
     >>> rounds = Rounds(ph.Loader(ph.from_dict({"x": range(3)}).batch(1), tensors="numpy"), steps=2)
@@ -64,8 +65,12 @@ class Rounds(LoaderAdapter):
     [[(0, 0), (0, 1)], [(0, 2), (1, 0)]]
     """
 
-    def __init__(self, data: Any, *, steps: int | None = None, **options: Any) -> None:
+    def __init__(
+        self, data: Any, *, steps: int | None = None, allow: Changes = (), **options: Any
+    ) -> None:
         super().__init__(data, **options)
+        inherited = data._allowed if isinstance(data, Rounds) else frozenset()
+        self._allowed: frozenset[str] = allowed_changes(allow) | inherited
         if steps is None and isinstance(data, Rounds):
             steps = data._given_steps
         self._given_steps: int | None = None if steps is None else checks.whole("steps", steps)
@@ -135,15 +140,19 @@ class Rounds(LoaderAdapter):
         state.check = state.checksum()
         return state.dump(KEY)
 
-    def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
-        """Go on from a state, on any world size. A Loader's own state begins round 0."""
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, allow: Changes = (), remix: bool = False
+    ) -> None:
+        """Go on from a state, as a Loader does. A Loader's own state begins round 0."""
         place = 0, 0, 0
         if isinstance(state, Mapping) and KEY in state:
             saved = RoundsState.parse({envelope.KEY: state[KEY]})
             place, state = (saved.round, saved.step, saved.steps), {envelope.KEY: saved.loader}
             if saved.step and saved.step >= saved.steps:  # Or every loop would be empty.
                 place = saved.round + 1, 0, 0
-        self.loader.load_state_dict(state, remix=remix)
+        self.loader.load_state_dict(
+            state, allow=allowed_changes(allow) | self._allowed, remix=remix
+        )
         self.round, self._step, self._out_of = place
 
 

@@ -27,6 +27,7 @@ from packhorse.integrations.model_checks import checked_step
 from packhorse.integrations.rounds import KEY, Rounds
 from packhorse.integrations.trainer_arguments import check_arguments, check_training_arguments
 from packhorse.integrations.transformers_internals import TrainerHooks, batch_size_of
+from packhorse.loader.changes.state import Changes, allowed_changes
 from packhorse.loader.loader import Loader
 from packhorse.loader.view import Loadable
 from packhorse.messages import printable
@@ -187,7 +188,11 @@ class TrainerMixin(TrainerHooks):
         dataloader.done = num_batches
         return dataloader
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: Any = None, *args: Any, allow: Changes = (), **kwargs: Any
+    ) -> Any:
+        """Train. ``allow`` names what may have changed in the data since the checkpoint."""
+        allowed = allowed_changes(allow)
         if not is_ours(self.train_dataset):
             return super().train(resume_from_checkpoint, *args, **kwargs)
         self.get_train_dataloader()
@@ -198,16 +203,18 @@ class TrainerMixin(TrainerHooks):
         if folder is True:
             folder = _utils.get_last_checkpoint(self.args.output_dir)
         if folder and os.path.isdir(folder):
-            self._restore(rounds, Path(folder, STATE_FILE))
+            self._restore(rounds, Path(folder, STATE_FILE), allowed)
         with rounds:
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
-    def _restore(self, rounds: Rounds, path: Path) -> None:
+    def _restore(self, rounds: Rounds, path: Path, allow: Changes) -> None:
         """Load the data's position from a checkpoint. With ``ignore_data_skip``, a fault only warns."""
         try:
             if not path.is_file():
                 raise StateError("There is no such file, so the data's position is not known.")
-            rounds.load_state_dict({KEY: path.read_text(encoding="utf-8", errors="replace")})
+            rounds.load_state_dict(
+                {KEY: path.read_text(encoding="utf-8", errors="replace")}, allow=allow
+            )
         except StateError as error:
             problem = f"{printable(path)}: {error}"
             if not self.args.ignore_data_skip:

@@ -1,9 +1,11 @@
 """The schedule of a Dataset, whose rows can be read in any order.
 
 Data in blocks is shuffled in lanes, so that ranks open different blocks. Slices and patches are cut
+import copy
 from scans, which are blocks that are opened ahead of their batches.
 """
 
+import copy
 import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import replace
@@ -15,7 +17,13 @@ from packhorse.collate.base import Collated
 from packhorse.errors import PipelineError, StateError
 from packhorse.loader.batch_job import BatchJob
 from packhorse.loader.prefetcher import BlockPrefetcher
-from packhorse.loader.schedule import LoaderOptions, Schedule, check_lanes, with_lanes
+from packhorse.loader.schedule import (
+    Earlier,
+    LoaderOptions,
+    PlainSchedule,
+    check_lanes,
+    with_lanes,
+)
 from packhorse.loader.state import DatasetState, SavedSkips, pipeline_mismatch
 from packhorse.loader.tasks import Dealer, RankPlace, Task, is_epoch_start
 from packhorse.loader.unit_counts import with_counter
@@ -29,22 +37,26 @@ from packhorse.plan.epoch import Epoch
 from packhorse.plan.laned import BlockRuns
 from packhorse.plan.overflow import LeftOut
 from packhorse.plan.whole_blocks import WholeBlocks
-from packhorse.util.hashing import as_stored
+from packhorse.sources.joined_windows import windows_after
+from packhorse.sources.planned import with_split_length
+from packhorse.sources.sequences import sequences_of
+from packhorse.util.hashing import as_stored, digest
 from packhorse.workers.runner import Runner
 
 _MOST_OPEN = 512
 
 
-class DatasetSchedule(Dealer, Schedule):
+class DatasetSchedule(Dealer, PlainSchedule):
     """The schedule of a Dataset. For slices and patches, ``open_scans`` are open at a time."""
 
     def __init__(
         self, pipeline: Pipeline, place: RankPlace, lanes: int, open_scans: int | None = None
     ) -> None:
         Dealer.__init__(self, pipeline, place)
-        Schedule.__init__(self, pipeline, place, lanes)
+        PlainSchedule.__init__(self, pipeline, place, lanes)
         self._open_scans = open_scans
         self._epochs: dict[int, Epoch] = {}
+        self._described = pipeline
 
     @classmethod
     def of(
@@ -84,16 +96,19 @@ class DatasetSchedule(Dealer, Schedule):
         skipped: SavedSkips,
         gather: bool,
     ) -> dict[str, str]:
-        if _laned_order(pipeline) is None and _whole_scans(pipeline) is None:
-            return DatasetState.at(cursor, pipeline.description, 1, skipped).dump()
-        schedule = schedule_of()
-        return DatasetState.at(cursor, schedule.description, schedule.lanes, skipped).dump()
+        description, lanes = pipeline.description, 1
+        if _laned_order(pipeline) is not None or _whole_scans(pipeline) is not None:
+            description, lanes = schedule_of().description, schedule_of().lanes
+        return DatasetState.at(cursor, description, lanes, skipped, pipeline.outlines).dump()
+
+    @classmethod
+    def parse(cls, saved: object) -> DatasetState:
+        return DatasetState.parse(saved)
 
     @classmethod
     def load(
-        cls, pipeline: Pipeline, options: LoaderOptions, saved: object, remix: bool
-    ) -> tuple[int | None, Cursor, SavedSkips]:
-        state = DatasetState.parse(saved)
+        cls, pipeline: Pipeline, options: LoaderOptions, state: DatasetState
+    ) -> tuple[int | None, Cursor]:
         description = as_stored(state.pipeline, with_lanes(pipeline, state.lanes).description)
         if _laned_order(pipeline) is not None:
             check_lanes(pipeline, state.lanes)
@@ -106,18 +121,47 @@ class DatasetSchedule(Dealer, Schedule):
             raise pipeline_mismatch(state.pipeline, description)
         cursor = state.cursor
         if _whole_scans(pipeline) is not None and is_epoch_start(cursor):
-            return None, cursor, state.skipped  # Any number of ranks can begin an epoch.
-        return state.lanes, cursor, state.skipped
+            return None, cursor  # Any number of ranks can begin an epoch.
+        return state.lanes, cursor
+
+    def following(self, earlier: Earlier) -> Self:
+        before, cursor = earlier.end()
+        assert isinstance(before, DatasetSchedule)
+        after = copy.copy(self)
+        after.pipeline, after._epochs = before.left_to(self.pipeline, cursor), {}
+        return after
+
+    def left_to(self, pipeline: Pipeline, cursor: Cursor) -> Pipeline:
+        """Return another pipeline, with only the rows that this one has left at a cursor in its epoch.
+
+        Rows that its data has gained are spread among those.
+        """
+        first, gone = cursor.unit - cursor.offset, cursor.offset + cursor.units
+        rest = self._epoch(cursor.epoch).rest_after(cursor.window, first, gone, cursor.begun)
+        if (joined := windows_after(pipeline.source, self.pipeline.source, rest)) is not None:
+            return replace(pipeline, source=joined)
+        known, rows = len(self.pipeline.source), len(pipeline.source)
+        added = pipeline.order_of(range(known, rows), cursor.epoch)
+        rest = rest.with_added(rows - known, added, pipeline.order.shuffled)
+        if isinstance(order := pipeline.ordering, BlockShuffle):
+            rest = rest.in_blocks(order.bounds)
+        source = pipeline.source
+        if len(rest.begun) and pipeline.length:  # Their later pieces must come from the same draw.
+            shortest = int(sequences_of(source).lengths(rest.begun[:, 0]).min())
+            source = with_split_length(source, min(shortest - 1, pipeline.length))
+        earlier = self.pipeline.rest and self.pipeline.rest.key
+        key = digest(earlier, self.description, self.lanes, cursor.window, gone, cursor.begun)
+        return replace(pipeline, source=source, rest=replace(rest, key=key))
 
     @property
     def description(self) -> dict[str, Any]:
-        return self._pipeline.description
+        return self._described.description
 
     def _epoch(self, number: int) -> Epoch:
         if number not in self._epochs:
             self._epochs = {n: epoch for n, epoch in self._epochs.items() if abs(n - number) == 1}
-            epoch = self._pipeline.epoch(number)
-            self._epochs[number] = with_counter(epoch, self._pipeline, self.world_size)
+            epoch = self.pipeline.epoch(number)
+            self._epochs[number] = with_counter(epoch, self.pipeline, self.world_size)
         return self._epochs[number]
 
     def stretches(self, cursor: Cursor) -> Iterator[Stretch]:
@@ -145,12 +189,12 @@ class DatasetSchedule(Dealer, Schedule):
 
     def _last_row(self, epoch: int) -> int:
         """Return the last row that this rank gets in an epoch."""
-        batcher, last = self._pipeline.batcher, len(self._pipeline.source) - 1
+        batcher, last = self.pipeline.batcher, self._epoch(epoch).draws - 1
         if isinstance(batcher, WholeBlocks):
             return int(batcher.shares[self.rank][-1:].sum())
         # There are fillers only where each of the last batches is one row.
         position = max(0, last - (last - self.rank) % self.world_size)
-        return int(self._epoch(epoch).rows_at(np.array([position]))[0])
+        return int(self._epoch(epoch).real_rows_at(np.array([position]))[0])
 
     def results(self, runner: Runner, cursor: Cursor) -> Iterator[tuple[Task, Collated]]:
         if self._open_scans is None:

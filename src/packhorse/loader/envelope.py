@@ -41,14 +41,7 @@ class SavedState(msgspec.Struct):
     @classmethod
     def parse(cls, saved: object) -> Self:
         """Decode and check what ``load_state_dict()`` was given, or raise a StateError."""
-        text = saved.get(KEY) if isinstance(saved, Mapping) else None
-        if not isinstance(text, str):
-            raise StateError(
-                f'This is not a Packhorse loader state: expected {{"{KEY}": "..."}}, found '
-                f"{show(saved)}. Pass what loader.state_dict() returned."
-            )
-        if len(text) > (limit := limits.STATE_BYTES).value:
-            raise StateError(f"A loader state may have at most {limit}. {limit.remedy}")
+        text = text_of(saved)
         try:
             cls.check_header(text)
             state = msgspec.json.decode(text, type=cls)
@@ -56,6 +49,19 @@ class SavedState(msgspec.Struct):
             raise damaged_state(error) from None
         state.check_fields()
         return state
+
+
+def text_of(saved: object) -> str:
+    """Return the JSON in what ``load_state_dict()`` was given, or raise a StateError."""
+    text = saved.get(KEY) if isinstance(saved, Mapping) else None
+    if not isinstance(text, str):
+        raise StateError(
+            f'This is not a Packhorse loader state: expected {{"{KEY}": "..."}}, found '
+            f"{show(saved)}. Pass what loader.state_dict() returned."
+        )
+    if len(text) > (limit := limits.STATE_BYTES).value:
+        raise StateError(f"A loader state may have at most {limit}. {limit.remedy}")
+    return text
 
 
 def checksum_of(fields: object) -> str:

@@ -8,9 +8,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NoReturn, Self
 
+from packhorse.collate.base import Collated
 from packhorse.errors import DataError, PipelineError, warn
-from packhorse.loader.dataset_schedule import DatasetSchedule
+from packhorse.loader.changes.schedule import ChangingSchedule
+from packhorse.loader.changes.state import Changes, LegCursor, allowed_changes, load_state
 from packhorse.loader.delivery import Delivery, Feed
+from packhorse.loader.kinds import schedule_class_for
 from packhorse.loader.position import LoaderPosition, Loop, call_site, warn_if_replayed
 from packhorse.loader.rank_sync import RankCheck
 from packhorse.loader.ranks import RankConfig, rank_in_group
@@ -89,7 +92,9 @@ class Loader:
         pipeline = self._pipeline
         self._position = LoaderPosition(epoch, pipeline.order.shuffled or pipeline.may_draw)
         self._origin = self._position.start
-        self._schedule_class = _schedule_class_for(pipeline)
+        self._schedule_class: type[Schedule] = schedule_class_for(pipeline)
+        if pipeline.stages:
+            self._schedule_class = ChangingSchedule
         self._lanes: int | None = None
         runner = self._schedule_class.runner(pipeline, self._options)
         self._feed = Feed(runner, Delivery(pipeline, self._tensors, self._device))
@@ -300,7 +305,7 @@ class Loader:
     def __getitem__(self, step: int) -> Any:
         """This rank's batch at a step of the current epoch. The loader does not move."""
         task = self._task(step)
-        collated = self._feed.runner.job(task, Trace())
+        collated = self._make(task)
         if self._options.skip and task.targets is not None:
             task.targets = self._schedule.targets_left(task, collated.skipped or ())
         return self._feed.delivery.deliver(task, collated)
@@ -311,6 +316,10 @@ class Loader:
         cursor = schedule.seek(self._epoch_origin, checks.whole("step", step, least=-(2**62)))
         return next(schedule.tasks(cursor))
 
+    def _make(self, task: Task) -> Collated:
+        made: Collated = self._schedule.job_for(task, self._feed.runner)(task, Trace())
+        return made
+
     def origins(self, step: int | None = None) -> list[str]:
         """The file and line of each of a batch's ``rows``: at a step, or of the last handed over.
 
@@ -319,7 +328,7 @@ class Loader:
         task, skipped_draws = self._feed.handed, self._feed.skipped_draws
         if step is not None:
             task, skipping = self._task(step), self._options.skip
-            skipped_draws = (self._feed.runner.job(task, Trace()).skipped or ()) if skipping else ()
+            skipped_draws = (self._make(task).skipped or ()) if skipping else ()
         if task is None:
             raise PipelineError("No batch has been handed over yet. Pass a step.")
         return self._schedule.origins(replace(task, plan=task.plan.without(skipped_draws)))
@@ -399,14 +408,22 @@ class Loader:
             self._pipeline, lambda: self._schedule, now, skipped, gather
         )
 
-    def load_state_dict(self, state: Mapping[str, Any], *, remix: bool = False) -> None:
+    def load_state_dict(
+        self, state: Mapping[str, Any], *, allow: Changes = (), remix: bool = False
+    ) -> None:
         """Go on from a state, which may be from another world size or another batch size.
 
-        With ``remix``, a mixture may have other weights and more sources than it had then.
+        ``allow`` names what else may differ, from the next optimiser step on: a mixture's ``"weights"``
+        and sources, the ``"length"`` of packs or windows, or files that were ``"appended"``.
+        No row is lost or repeated. ``remix=True`` is short for ``allow=["weights"]``.
         """
-        loaded = self._schedule_class.load(self._pipeline, self._options, state, remix)
-        self._lanes, self._origin, skipped = loaded
+        allowed = allowed_changes(allow) | allowed_changes("weights" if remix else ())
+        self._lanes, self._origin, skipped = load_state(
+            self._pipeline, self._options, state, allowed
+        )
         known = self._known_schedule
+        if isinstance(self._origin, LegCursor):
+            self._schedule_class, self._known_schedule = ChangingSchedule, None
         if skipped or self._skips or (known is not None and known.lanes != self._lanes):
             self._known_schedule = None
         self._skips.load(skipped, self._origin)
@@ -457,14 +474,6 @@ class Loader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _schedule_class_for(pipeline: Pipeline) -> type[Schedule]:
-    if not pipeline.source.info.streamed:
-        return DatasetSchedule
-    from packhorse.loader.streams.schedule import StreamSchedule  # It imports PyArrow.
-
-    return StreamSchedule
 
 
 class Controls:

@@ -1,12 +1,13 @@
 """The Schedule, which gives a Loader one rank's batches from any cursor on, and their states.
 
-There are two schedules: ``DatasetSchedule``, and ``StreamSchedule`` in ``loader.streams``.
+There are two plain schedules: ``DatasetSchedule``, and ``StreamSchedule`` in ``loader.streams``. That
+of a run that changes, in ``loader.changes``, uses them in turn.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from packhorse.collate.base import Collated
 from packhorse.errors import OutOfRangeError
@@ -19,6 +20,7 @@ from packhorse.plan.mix import SourceTotal
 from packhorse.plan.overflow import LeftOut
 from packhorse.sources.base import Source
 from packhorse.sources.operators import rebased
+from packhorse.workers.job import Job
 from packhorse.workers.runner import Runner, WorkerSettings
 
 _UNCOUNTED = (
@@ -52,7 +54,7 @@ class Schedule(ABC):
         self.step_units = place.world_size * (pipeline.size or 1)
         self.unwanted: Callable[[int, int], bool] | None = None
         """Whether a step of an epoch will not be handed over, and so need not be made."""
-        self._pipeline = pipeline
+        self.pipeline = pipeline
 
     @classmethod
     @abstractmethod
@@ -77,13 +79,6 @@ class Schedule(ABC):
         gather: bool,
     ) -> dict[str, str]:
         """Return the state at a cursor. ``schedule_of`` is called only if the rank bears on it."""
-
-    @classmethod
-    @abstractmethod
-    def load(
-        cls, pipeline: Pipeline, options: LoaderOptions, saved: object, remix: bool
-    ) -> tuple[int | None, Cursor, SavedSkips]:
-        """Return the lanes, cursor and skipped steps of a state, which must be of this pipeline."""
 
     @property
     @abstractmethod
@@ -140,23 +135,25 @@ class Schedule(ABC):
         """
         return {}, ""
 
+    def job_for(self, task: Task, runner: Runner) -> Job:
+        """Return the job that makes a task's batch, which is mostly the runner's."""
+        return runner.job
+
     def origins(self, task: Task) -> list[str]:
         """Return the file and line that each row of a batch came from."""
         return self._source_of(task).provenance.place_each(task.plan.rows)
 
     def _source_of(self, task: Task) -> Source:
         """Return the source whose rows a task's plan numbers."""
-        source = self._pipeline.source
+        source = self.pipeline.source
         return source if task.window_rows is None else rebased(source, task.window_rows)
 
     def targets_left(self, task: Task, skipped_draws: Iterable[int]) -> int | str | None:
         """Return the number of labels in a task's optimiser step, when rows that fail are skipped.
 
         If other batches of the step may have lost rows, return the reason why it is not known.
-
-        If the step has other batches that may have lost rows, it is the reason why that is not known.
         """
-        pipeline = self._pipeline
+        pipeline = self.pipeline
         if self.world_size * self.accumulate > 1:
             chat = pipeline.source.info.about.chat
             has_images = chat is not None and chat.vision is not None
@@ -169,6 +166,55 @@ class Schedule(ABC):
             return 0
         each = pipeline.collator.targets(self._source_of(task), plan)
         return None if each is None else int(each.sum())
+
+
+class Earlier(NamedTuple):
+    """What has come before a change in an epoch."""
+
+    states: tuple[str, ...]
+    """The state at each change, this one included."""
+    end: Callable[[], tuple["PlainSchedule", Cursor]]
+    """Gives the schedule before this change, and its cursor at the change."""
+    founder: str
+    """If the run began with only one source of a mixture, the name of that."""
+
+
+class PlainSchedule(Schedule):
+    """The schedule of one pipeline, which may take over an epoch from that of another."""
+
+    @classmethod
+    @abstractmethod
+    def parse(cls, saved: object) -> Any:
+        """Decode a state of this kind of schedule."""
+
+    @classmethod
+    @abstractmethod
+    def load(
+        cls, pipeline: Pipeline, options: LoaderOptions, state: Any
+    ) -> tuple[int | None, Cursor]:
+        """Return the lanes and the cursor of a decoded state, which must be of this pipeline."""
+
+    @abstractmethod
+    def following(self, earlier: Earlier) -> Self:
+        """Return the schedule that begins an epoch with what an earlier one has left of it."""
+
+    def first_cursor(self, epoch: int) -> Cursor:
+        """Return the cursor at which the result of ``following`` begins."""
+        return Cursor(epoch)
+
+    @classmethod
+    def units_gone(cls, pipeline: Pipeline, cursor: Cursor) -> int:
+        """Return how many rows, windows or packs of the epoch lie before a cursor, on all ranks."""
+        return cursor.unit + cursor.units
+
+    @classmethod
+    def is_outdated(cls, cursor: Cursor) -> bool:
+        """Return whether a cursor is from an earlier release, which has planned in another way."""
+        return False
+
+    def gathered(self, state: str) -> str:
+        """Return the state of an earlier leg with what the other ranks know of it."""
+        return state
 
 
 def with_lanes(pipeline: Pipeline, lanes: int) -> Pipeline:

@@ -17,6 +17,7 @@ from packhorse.loader.envelope import (
 )
 from packhorse.messages import printable, show
 from packhorse.plan.deal import Cursor
+from packhorse.sources.prefix import Outline
 
 VERSION = 2
 """A state without skipped steps is written as version 1."""
@@ -24,6 +25,8 @@ _MOST_LANES = 2**20
 
 SavedSkips: TypeAlias = list[tuple[int, int, int]]
 """Each skipped range's epoch, and how many units after the state's cursor it begins and ends."""
+Outlines: TypeAlias = dict[str, Outline]
+"""The outline of each source of a mixture by its name, or that of the only one under no name."""
 
 
 class _DatasetHeader(msgspec.Struct):
@@ -48,13 +51,20 @@ class DatasetState(SavedState, omit_defaults=True):
     cursor: Cursor
     check: str = ""
     skipped: SavedSkips = []  # noqa: RUF012
+    outlines: Outlines = {}  # noqa: RUF012
 
     @classmethod
     def at(
-        cls, cursor: Cursor, pipeline: dict[str, Any], lanes: int, skipped: SavedSkips
+        cls,
+        cursor: Cursor,
+        pipeline: dict[str, Any],
+        lanes: int,
+        skipped: SavedSkips,
+        outlines: Outlines,
     ) -> "DatasetState":
         """Return the state at a cursor."""
-        state = cls(VERSION if skipped else 1, plan.VERSION, lanes, pipeline, cursor, "", skipped)
+        version = VERSION if skipped else 1
+        state = cls(version, plan.VERSION, lanes, pipeline, cursor, "", skipped, outlines)
         state.check = state.checksum()
         return state
 
@@ -74,7 +84,7 @@ class DatasetState(SavedState, omit_defaults=True):
         if header.dataloader:
             raise StateError("The state is a ph.DataLoader's, and this is a ph.Loader.")
         if header.stream:
-            raise StateError("The state is a stream's. Build the pipeline as it was.")
+            raise PipelineMismatch("The state is a stream's. Build the pipeline as it was.")
         if header.version > VERSION or header.planner > plan.VERSION:
             raise newer_state(
                 f"format {header.version}, planner {header.planner}; this one reads up to "
@@ -98,12 +108,20 @@ def check_numbers(lanes: int, cursors: Iterable[Cursor], skipped: SavedSkips) ->
             check_range("end of skipped steps", end, -LARGEST)
 
 
+class PipelineMismatch(StateError):
+    """The error for a state of another pipeline, with the two ``descriptions`` if it has them."""
+
+    descriptions: tuple[Mapping[str, object], Mapping[str, object]] = {}, {}
+
+
 def pipeline_mismatch(then: Mapping[str, object], now: Mapping[str, object]) -> StateError:
     """Return the error for a state whose description is not this pipeline's."""
-    return StateError(
+    error = PipelineMismatch(
         f"The state is from another pipeline: {'; '.join(differences(then, now))}. "
         "Build the pipeline as it was, or go on without the state."
     )
+    error.descriptions = then, now
+    return error
 
 
 def differences(

@@ -83,7 +83,7 @@ class Dealer(ABC):
 
     def __init__(self, pipeline: Pipeline, place: RankPlace) -> None:
         self.rank, self.world_size, self.accumulate = place
-        self._pipeline = pipeline
+        self.pipeline = pipeline
         group = place.world_size * place.accumulate
         self._dealing = Dealing(pipeline.size or 1, group, pipeline.drop_last)
         pipeline.check_copies(group)
@@ -94,7 +94,7 @@ class Dealer(ABC):
 
     def _source(self, stretch: Stretch) -> Source:
         """Return the source whose rows a stretch's plan numbers."""
-        return self._pipeline.source
+        return self.pipeline.source
 
     def _window(self, stretch: Stretch) -> "tuple[StreamRows | None, tuple[str, ...]]":
         """Return the ``window_rows`` and the ``late_columns`` of a stretch's tasks."""
@@ -115,7 +115,7 @@ class Dealer(ABC):
             size = len(stretch)
             mine = slice(skipped + self.rank, size, world)
             plans = stretch.plan.cuts(stretch.cuts[mine], stretch.cuts[1:][mine])
-            if (copies := self._pipeline.unit_copies) > 1:
+            if (copies := self.pipeline.unit_copies) > 1:
                 plans = (plan.repeated(copies) for plan in plans)
             for first, plan in zip(range(skipped, size, world), plans, strict=True):
                 dealt = first + world
@@ -133,15 +133,15 @@ class Dealer(ABC):
         group = self._dealing.group
         if not len(stretch):
             return []
-        each = self._pipeline.collator.targets(self._source(stretch), stretch.plan)
+        each = self.pipeline.collator.targets(self._source(stretch), stretch.plan)
         if each is None:
             return [None] * (len(stretch) // group)
-        return list((_sums(each, stretch, group) * self._pipeline.unit_copies).tolist())
+        return list((_sums(each, stretch, group) * self.pipeline.unit_copies).tolist())
 
     def _has_images(self, stretch: Stretch) -> list[bool] | None:
         """Return for each step of a stretch whether any rank has an image in it."""
         source = self._source(stretch)
-        each = self._pipeline.collator.image_counts(source, stretch.plan) if len(stretch) else None
+        each = self.pipeline.collator.image_counts(source, stretch.plan) if len(stretch) else None
         if each is None:
             return None
         return list((_sums(each, stretch, self.world_size) > 0).tolist())
@@ -153,7 +153,7 @@ class Dealer(ABC):
         found.update(stretch.left_out.items())
         if stretch.last:
             rest = stretch.plan.cut(int(stretch.cuts[-1]), len(stretch.plan))
-            tokens = self._pipeline.collator.tokens(source, rest) if len(rest) else None
+            tokens = self.pipeline.collator.tokens(source, rest) if len(rest) else None
             dropped = 0 if tokens is None else int(tokens.sum())
             found["end"] = Counter(dropped_rows=len(rest.rows), dropped_tokens=dropped)
         return found

@@ -73,6 +73,8 @@ def _key_of(pipeline: Pipeline, number: int) -> str | None:
         contents.append(_digest_lengths(source) if has_lengths(source) else source.cache_key)
     if pipeline.fitting is not None:  # Labels and images decide too.
         contents.append(source.cache_key)
+    if pipeline.rest is not None and pipeline.rest.epoch == number:
+        contents.append(pipeline.rest.key)
     if None in contents:
         return None
     settings = (getattr(order, field.name) for field in fields(order))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from packhorse.collate.packs import PACK_COLUMNS
-from packhorse.errors import OutOfRangeError, PipelineError
+from packhorse.errors import NoLengthError, OutOfRangeError, PipelineError
 from packhorse.loader.unit_counts import with_counter
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
@@ -70,7 +70,11 @@ class View(Loadable):
 
     def __len__(self) -> int:
         """The number of rows, windows or packs; after ``.batch()``, of batches on one rank."""
-        pipeline = self._pipeline
+        if (pipeline := self._pipeline).stages:
+            raise NoLengthError(
+                "With schedule=, the number of batches depends on the ranks. Use "
+                "len(ph.Loader(batches))."
+            )
         units = with_counter(pipeline.first_epoch, pipeline).units
         return Dealing(pipeline.size or 1, 1, pipeline.drop_last).groups(units)
 

@@ -85,7 +85,7 @@ class LanedEpoch(Epoch):
         super().__init__(*arguments)
         order = self._order
         self._blocks = blocks = len(order.bounds) - 1
-        affordable = _MOST_ROWS * blocks // (order.lanes * max(1, self._draws))
+        affordable = _MOST_ROWS * blocks // (order.lanes * max(1, self.draws))
         self._blocks_per_lane = min(order.open_blocks, max(2, affordable))
         self.windows = max(1, blocks // (order.lanes * self._blocks_per_lane))
         self._counted: dict[int, tuple[list[_Packed], LeftOut]] = {}
@@ -117,6 +117,9 @@ class LanedEpoch(Epoch):
             packed.append((_narrow(np.diff(packs.bounds)), list(map(_narrow, fields))))
         return packed, left_out
 
+    def _first_draw(self, window: int) -> int:
+        return int(self.rows_at.positions[self._blocks_in(window)[0]])
+
     def _cuts(self, first: int, stop: int) -> Iterator[int]:
         """Yield the first of each run of blocks that are packed together, and then ``stop``."""
         line, least = self.rows_at, _LEAST_PACKS * self._batcher.length
@@ -124,7 +127,8 @@ class LanedEpoch(Epoch):
         tokens = 0
         for start in range(first, stop, _AT_ONCE):
             bounds = line.positions[start : min(start + _AT_ONCE, stop) + 1]
-            before = offsets_of(self._lengths_of(line.rows(start, start + len(bounds) - 1)))
+            rows = self.real(line.rows(start, start + len(bounds) - 1))
+            before = offsets_of(self._lengths_of(rows))
             for end, more in enumerate(np.diff(before[bounds - bounds[0]]).tolist(), start + 1):
                 if (tokens := tokens + more) >= least or end in (
                     stop,

@@ -36,6 +36,15 @@ class Order:
 
 
 @dataclass(frozen=True)
+class AppliedShuffle(Order):
+    """The order of rows that come shuffled already, as those of a mixture do."""
+
+    @property
+    def shuffled(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
 class Shuffle(Order):
     """The order that is a new permutation of the rows in each epoch.
 

@@ -101,3 +101,8 @@ class SplitDocuments(Operator):
                 'generator of .map(function, random=True), or leave out executor="threads".'
             )
         return found
+
+
+def with_split_length(source: Source, length: int) -> Source:
+    """Return a source in which documents that are split, if any are, are those over ``length``."""
+    return SplitDocuments(source.inner, length) if isinstance(source, SplitDocuments) else source

@@ -21,10 +21,11 @@ from packhorse.sources.base import Source, SourceInfo, StepInfo, read_unplanned
 from packhorse.sources.blocks import Blocks
 from packhorse.sources.columns import Columns
 from packhorse.sources.loss_masks import MaskedDocuments, has_masks, unmark
-from packhorse.sources.operators import before_operators
+from packhorse.sources.operators import before_operators, operators, rebased
 from packhorse.sources.provenance import Provenance
 from packhorse.sources.root import Root
 from packhorse.sources.schema import Field, Role, Schema, masks_in
+from packhorse.sources.selected import Selected
 from packhorse.sources.sequences import Sequences, all_lengths, misplaced_tokens, sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.store import paging
@@ -111,7 +112,7 @@ class Windows(Source):
 
     def __init__(self, documents: Source, shape: WindowShape) -> None:
         self._documents = MaskedDocuments(documents) if has_masks(documents) else documents
-        self.shape = shape
+        self.documents, self.shape = documents, shape
         self._pad_id = documents.info.vocabulary.pad_id
         self._lay_out(None)
         self.masked = self._is_masked()
@@ -308,6 +309,14 @@ class _WindowProvenance(Provenance):
 def windows_under(source: Source) -> Windows | None:
     """Return the windows that a source's operators lie on, if its rows are windows."""
     return found if isinstance(found := before_operators(source), Windows) else None
+
+
+def with_shape(source: Source, shape: WindowShape) -> Source | None:
+    """Return a source over windows of another shape, or None if it chooses among its windows."""
+    windows = windows_under(source)
+    if windows is None or any(isinstance(each, Selected) for each in operators(source)):
+        return None
+    return rebased(source, Windows(windows.documents, shape))
 
 
 def cut_documents(table: Ints, begins: Ints, ends: Ints, length: int) -> PackPlan:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,8 +14,10 @@ from packhorse.errors import DataError, StateError
 from packhorse.messages import printable
 from packhorse.pipeline import Pipeline
 from packhorse.plan.order import Shuffle
+from packhorse.plan.rest import Rest
 from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.columns import Columns, Fetched
+from packhorse.sources.prefix import Outline
 from packhorse.sources.root import Root
 from packhorse.sources.schema import Schema
 from packhorse.sources.sequences import Sequences, sequences_of
@@ -104,14 +106,31 @@ class FlowContext:
     """Whether the rows' labels decide which rows are kept."""
     is_replay: bool = False
     """Whether the pass is a replay of epoch 0, by which ``take`` or ``skip`` chooses its rows."""
-    phases: Any = None
-    """For a mixture whose window is drawn again to be cut: the weights that it had."""
     eras: Sequence[Any] = ()
     """A mixture's earlier weights, each with its last window, from a state before version 3."""
     loose_until: int = 0
     """Up to this window, a mixture may shuffle a few draws across a change of its weights."""
     kept_tokens: Callable[[str, Ints], Ints] | None = None
     """For a mixture: how many tokens of each document of a source will be trained on."""
+    grown: Container[str] = ()
+    """For a mixture whose position is to be cut: the sources to which files have been added."""
+    earlier_sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Each source's rows or shards before files were added in this epoch, as ``outlines`` names it."""
+    founder: "Founder | None" = None
+    """For a mixture: the source that was trained on by itself earlier in this epoch."""
+    rest: Callable[[], Rest | None] | None = None
+    """For the first pass over such a source: what it had left of the epoch, if it is a Dataset."""
+
+
+@dataclass(frozen=True)
+class Founder:
+    """A source that a run had by itself before it was put into a mixture, and how far that had come."""
+
+    name: str
+    rest: Callable[[], Rest | None]
+    """Gives what is left of its epoch, if it was loaded as a Dataset."""
+    place: Callable[[], tuple[FlowPosition, Ints]]
+    """Gives its position if it was a stream, and the spans that are left of the used rows ahead."""
 
 
 class Flow(ABC):
@@ -145,6 +164,8 @@ class Flow(ABC):
     """Whether a ``skip`` has fixed the order of several shards, which a shuffle then can't permute."""
     is_subset: bool = False
     """Whether its last operator is ``take`` or ``skip``."""
+    size: int = 0
+    """The number of its rows or shards, if it is at the bottom and files can be added to those."""
 
     @property
     def bottom(self) -> "Flow":
@@ -167,6 +188,23 @@ class Flow(ABC):
         The result is None if those can't be put back into a mixture's sources.
         """
         return None
+
+    @property
+    def outlines(self) -> dict[str, Outline]:
+        """What a state holds of the data, to know it again once files have been added."""
+        return {}
+
+    def as_outlined(self, outline: Outline) -> "Flow | None":
+        """Return the prefix of this bottom flow that had an outline, if it has only grown since."""
+        return None
+
+    def prefix(self, size: int) -> "Flow":
+        """Return this bottom flow as it was when it had so many rows or shards."""
+        raise position_error("it is one in data that has grown")
+
+    def carried(self, position: FlowPosition, grown: bool) -> FlowPosition:
+        """Return a position after a piece, as the flow takes it with other windows, or ``grown``."""
+        return position
 
     @property
     def datasets_by_id(self) -> dict[int, Source]:
@@ -237,6 +275,13 @@ class FlowOperator(Flow):
         count, position = parse_position(position, tuple[Count, Any], (0, None))
         position = self.inner.position_without(context, position, used)
         return position and [count, position]
+
+    @property
+    def outlines(self) -> dict[str, Outline]:
+        return self.inner.outlines
+
+    def carried(self, position: FlowPosition, grown: bool) -> FlowPosition:
+        return position and [position[0], self.inner.carried(position[1], grown)]
 
     def _with_step(self, step: str) -> dict[str, Any]:
         """Return the description of ``inner`` with one more step."""

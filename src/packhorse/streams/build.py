@@ -4,11 +4,11 @@ Such a pipeline's source is a *template*: lazy operators over a ``StreamPlacehol
 batch is made. Its shuffle is not yet in the flow, so that operators written after it go beneath it.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Batcher
-from packhorse.plan.order import Order, Shuffle
+from packhorse.plan.order import Shuffle
 from packhorse.sources.base import Source
 from packhorse.sources.operators import rebased
 from packhorse.streams.base import Flow, StreamPlaceholder
@@ -18,15 +18,6 @@ from packhorse.streams.rows import WorkerPlaceholder
 from packhorse.streams.stages import Evaluate, Stage, add_stage
 
 _LEAST_ROWS = 64
-
-
-@dataclass(frozen=True)
-class FlowOrder(Order):
-    """A shuffled order that the flow has applied already, as a mixture's flow does."""
-
-    @property
-    def shuffled(self) -> bool:
-        return True
 
 
 def flow_in(pipeline: Pipeline) -> Flow | None:

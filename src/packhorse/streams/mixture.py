@@ -10,7 +10,7 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 import numpy as np
 
-from packhorse.errors import PipelineError
+from packhorse.errors import PipelineError, StateError
 from packhorse.messages import show
 from packhorse.plan.keys import derive
 from packhorse.plan.mix import (
@@ -22,10 +22,13 @@ from packhorse.plan.mix import (
     shuffle_in_groups,
     weights_at_ends,
 )
+from packhorse.plan.rest import Rest
+from packhorse.sources.prefix import Outline
 from packhorse.sources.schema import CHOSEN
 from packhorse.sources.sequences import sequences_of
 from packhorse.store.manifest import Count
 from packhorse.store.metadata import DatasetMetadata
+from packhorse.streams.appended import held, is_held, pieces_from
 from packhorse.streams.base import (
     Flow,
     FlowContext,
@@ -47,6 +50,10 @@ from packhorse.util.hashing import digest, shortened
 WINDOW = 1024
 SOURCE, WEIGHTS = "source ", "weights"
 """How the description begins the key of a source, and the key of the weights."""
+NO_WAY_BACK = (
+    "after the mixture comes a batched map that changes the number of rows, a .skip(), a .repeat() or "
+    "a shuffle, so no row can go back to its source"
+)
 _Credit = Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)]
 _Ramp = Annotated[list[Count], msgspec.Meta(min_length=2, max_length=2)]
 PHASES = list[tuple[Count, dict[str, Count | _Ramp]]]
@@ -154,6 +161,15 @@ class MixtureFlow(Flow):
             "mix seed": self.seed,
         }
 
+    @property
+    def outlines(self) -> dict[str, Outline]:
+        return {name: f.outlines[""] for name, f in self.flows.items() if "" in f.outlines}
+
+    def carried(self, position: FlowPosition, grown: bool) -> FlowPosition:
+        if grown:
+            raise StateError(f"Files can't be added to a source in this epoch: {NO_WAY_BACK}.")
+        return position
+
     @contextmanager
     def _open_inputs(
         self, context: FlowContext, position: FlowPosition
@@ -163,13 +179,16 @@ class MixtureFlow(Flow):
             sources = []
             for name, flow in self.flows.items():
                 place, used = at.places.get(name), at.used.get(name)
+                if position is None and context.founder and context.founder.name == name:
+                    before, spans = context.founder.place()
+                    place, used = (0, before, 0, 0), (encode_spans(spans), 0)
                 sources.append(_MixtureInput(name, flow, context, self.by_tokens, place, used))
                 stack.callback(sources[-1].close)
             yield at, sources
 
     def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
         with self._open_inputs(context, position) as (at, sources):
-            drawn, credited, usual = at.drawn, at.held, context.phases or self.phases
+            drawn, credited, usual = at.drawn, at.held, self.phases
             credits = np.array(
                 [at.places.get(source.name, [0] * 4)[3] for source in sources], np.int64
             )
@@ -354,7 +373,10 @@ class _MixtureInput:
         self._piece: Piece | None = None
         self._taken: list[StreamRows] = []
         self._started: list[Piece] = []
-        self._empty = 0
+        self._empty = self._refills = 0
+        self._founder = (
+            context.founder if context.founder and context.founder.name == name else None
+        )
         self.turn = 0
         """How many rows have been taken since it was opened."""
         self._used, self._spans = used, NO_SPANS
@@ -373,7 +395,7 @@ class _MixtureInput:
 
     def spans_of(self, start: int, stop: int) -> Ints:
         """Return the spans that are left of the used rows among some turns."""
-        if self._used is None:
+        if not len(self._spans):
             return NO_SPANS
         first, last = np.searchsorted(self._spans[:, 0], [start, stop])
         return self._spans[first:last]
@@ -388,7 +410,10 @@ class _MixtureInput:
         leading = (spans[:, 0] == np.arange(len(spans))) & (spans[:, 1] == spans[:, 2])
         passed = int(np.append(leading, False).argmin())
         costs, place = self._costs_of(passed), self.place
-        costs = np.append(costs, self._costs_of(int(turns.max(initial=-1)) + 1 - passed))
+        refills = self._refills - (self._piece is not None)
+        costs = np.append(costs, self._costs_of(int(spans[:, 0].max(initial=-1)) + 1 - passed))
+        if self.name in self._context.grown:  # The rows that the spans are of must still come.
+            place[1] = held(self._flow, place[1], max(self._refills - refills, place[2] > 0))
         spent = int(costs[gone].sum())
         if self._by_tokens:
             whole = costs[np.unique(begun[:, 0])].sum()
@@ -436,7 +461,8 @@ class _MixtureInput:
         """Go on to the next piece, or at first to the one that the place is in."""
         piece, context = self._piece, self._context
         if piece is not None:
-            self._before, self.offset = None if piece.last else piece.after, 0
+            self._before = None if piece.last and not is_held(piece.after) else piece.after
+            self.offset = 0
             if piece.last:
                 self.close()
                 self._pass, self._empty = self._pass + 1, self._empty + 1
@@ -448,9 +474,13 @@ class _MixtureInput:
                 context, epoch=epoch, kept_tokens=None, piece_rows=FlowContext.piece_rows
             )
             # A place counts rows into a source's piece, so that has the order of every version.
-            inner = replace(inner, phases=None, eras=(), loose_until=2**62)
-            self._pieces = self._flow.pieces(inner, self._before)
+            known = {"": context.earlier_sizes.get(self.name, ())}
+            inner = replace(inner, eras=(), loose_until=2**62, founder=None, earlier_sizes=known)
+            if self._founder is not None and not self._pass:
+                inner = replace(inner, epoch=context.epoch, rest=self._founder.rest)
+            self._pieces = pieces_from(self._flow, inner, self._before)
         self._piece = piece = next(self._pieces)
+        self._refills += 1
         if self.offset > len(piece.rows):
             raise position_error(f"{show(self.name)} has no row {self.offset:,} there")
         self._started += [piece] * (not self.offset)
@@ -465,11 +495,23 @@ class _MixtureInput:
             )
         self._empty = 0 if self.costs.any() else self._empty
         first = self.turn - self.offset
+        if self._founder is not None and not self._pass and (rest := self._founder.rest()):
+            self._note_begun(rest, piece.rows, first)
         if len(spans := self.spans_of(self.turn, first + len(every))):
             rows, sizes = spans[:, 0] - first, spans[:, 2] - spans[:, 1]
             left = np.zeros(len(every), np.int64)
             np.add.at(left, rows, sizes)
             self.costs = np.where(np.isin(every, rows), np.minimum(self.costs, left), self.costs)
+
+    def _note_begun(self, rest: Rest, rows: StreamRows, first: int) -> None:
+        """Take in what is left of the documents among some rows that were begun before the mixture."""
+        begun = rest.begun.copy()
+        begun[:, 0] = self._flow.datasets[0].provenance.numbers(begun[:, 0])
+        by_number = replace(rest, begun=begun[np.argsort(begun[:, 0], kind="stable")])
+        spans, at = by_number.spans_of(rows.row_origins.numbers)
+        spans = np.column_stack([first + at, spans[:, 1:3]])
+        spans = np.concatenate([self._spans, spans[~np.isin(spans[:, 0], self._spans[:, 0])]])
+        self._spans = spans[np.argsort(spans[:, 0], kind="stable")]
 
     def take(self, count: int) -> None:
         """Set the next rows of the current piece aside for ``drain``."""

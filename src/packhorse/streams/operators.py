@@ -13,6 +13,7 @@ from packhorse.errors import DataError
 from packhorse.plan.keys import derive
 from packhorse.plan.order import Shuffle
 from packhorse.plan.permutation import Permutation
+from packhorse.sources.prefix import Outline
 from packhorse.store.manifest import Count
 from packhorse.streams.base import (
     Flow,
@@ -108,6 +109,10 @@ class TakeSkip(FlowOperator):
     def describe(self) -> dict[str, Any]:
         return self._with_step(f"rows({self.start}:{'' if self.stop is None else self.stop})")
 
+    @property
+    def outlines(self) -> dict[str, Outline]:
+        return {}  # With more files, it would choose other rows.
+
     def with_shuffle(self, shuffle: Shuffle) -> Flow:
         return self
 
@@ -179,8 +184,9 @@ class RepeatFlow(FlowOperator):
             with closing(self.inner.pieces(replace(context, epoch=epoch), position)) as pieces:
                 for piece in pieces:
                     empty = 0 if len(piece.rows) else empty
-                    after = [number + 1, None] if piece.last else [number, piece.after]
-                    yield replace(piece, after=after, last=piece.last and number + 1 == self.times)
+                    again = piece.last and number + 1 != self.times
+                    after = [number + 1, None] if again else [number, piece.after]
+                    yield replace(piece, after=after, last=piece.last and not again)
             if number + 1 == self.times:
                 return
             if self.times is None and empty > EMPTY_PASSES:

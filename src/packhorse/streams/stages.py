@@ -253,6 +253,9 @@ class StagedFlow(FlowOperator):
         position = GatherFlow(self.inner, 1).position_without(context, position, used)
         return position and [seen, position]
 
+    def carried(self, position: FlowPosition, grown: bool) -> FlowPosition:
+        return position and [position[0], GatherFlow(self.inner, 1).carried(position[1], grown)]
+
     def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
         no_rows_yet = position is None
         seen, position = parse_position(position, tuple[Count, Any], (0, None))

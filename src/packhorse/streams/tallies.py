@@ -23,6 +23,8 @@ from packhorse.util.arrays import Ints
 
 Counts: TypeAlias = dict[str, tuple[int, int | None]]
 """The rows and the tokens of each source. Tokens are None where they are not known."""
+UNCOUNTED = "uncounted"
+"""What stands for a position before which nothing can be counted, as the run has changed since."""
 _MOST_MEASURED = 1 << 22
 """Beyond so many documents of a source, their tokens are estimated from an even sample."""
 
@@ -79,6 +81,8 @@ def counts_before(flow: Flow, context: FlowContext, position: FlowPosition) -> C
     """Work out what a lane had given before a position, or return None if only reading would tell."""
     if position is None:
         return {}
+    if position == UNCOUNTED:
+        return None
     if isinstance(flow, MixtureFlow):
         return _drawn_before(flow, context, position)
     if isinstance(flow, WindowFlow):

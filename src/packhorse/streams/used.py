@@ -42,28 +42,6 @@ class UsedRows:
         return found
 
 
-def remaining_spans(
-    tickets: Ints | None, lengths: Ints, partial_spans: Ints
-) -> tuple[Ints, Ints, Ints]:
-    """Return the row, start and length of all that is left of some rows, in their order.
-
-    >>> remaining_spans(np.array([7, 8]), np.array([5, 9]), np.array([[8, 0, 2], [8, 6, 9]]))
-    (array([0, 1, 1]), array([0, 0, 6]), array([5, 2, 3]))
-    """
-    if tickets is None or not len(partial_spans):
-        return np.arange(len(lengths)), np.zeros(len(lengths), np.int64), lengths
-    spans, order = (
-        partial_spans[np.isin(partial_spans[:, 0], tickets)],
-        np.argsort(tickets, kind="stable"),
-    )
-    whole = np.flatnonzero(~np.isin(tickets, spans[:, 0]))
-    rows = np.append(whole, order[np.searchsorted(tickets, spans[:, 0], sorter=order)])
-    starts = np.append(np.zeros(len(whole), np.int64), spans[:, 1])
-    stops = np.minimum(np.append(lengths[whole], spans[:, 2]), lengths[rows])
-    order = np.lexsort((starts, rows))
-    return rows[order], starts[order], np.maximum(0, stops - starts)[order]
-
-
 def encode_spans(spans: Ints) -> str:
     """Encode sorted spans as the text that a state holds, in a byte or two each.
 

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
 from packhorse.plan import windows as arithmetic
 from packhorse.plan.plan import PackPlan
+from packhorse.plan.rest import remaining_spans
 from packhorse.sources.arrow_rows import ArrowRows
 from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.columns import Columns
@@ -28,7 +30,9 @@ from packhorse.sources.windows import (
     places_in_packs,
 )
 from packhorse.store.manifest import Count
+from packhorse.streams.appended import held, layers_of, pieces_from, remade
 from packhorse.streams.base import (
+    Flow,
     FlowContext,
     FlowOperator,
     FlowPosition,
@@ -40,7 +44,7 @@ from packhorse.streams.base import (
 )
 from packhorse.streams.operators import merge_pieces
 from packhorse.streams.rows import Chunk, StreamRows, count_by_source, join_rows
-from packhorse.streams.used import NO_SPANS, UsedRows, remaining_spans
+from packhorse.streams.used import NO_SPANS, UsedRows
 from packhorse.util.arrays import TOKENS, Ints, Ragged, offsets_of, runs
 
 _SPAN_LENGTHS = "span_lengths"
@@ -74,7 +78,7 @@ class WindowFlow(FlowOperator):
         pending: list[tuple[FlowPosition, Piece, int]] = []
         fresh: list[Piece] = []
         given = 0
-        with closing(self.inner.pieces(context, position)) as pieces:
+        with closing(pieces_from(self.inner, context, position)) as pieces:
             for piece in pieces:
                 documents = _documents(piece)[0]
                 size = int(sequences_of(documents).lengths(np.arange(len(documents))).sum())
@@ -134,6 +138,37 @@ class WindowFlow(FlowOperator):
         used = UsedRows(tickets[order], (offsets[1:] <= at)[order], partial_spans, piece.serial)
         position = self.inner.position_without(context, position, used)
         return position and [0, position, 0]
+
+    def carried(self, position: FlowPosition, grown: bool) -> FlowPosition:
+        if position is None:
+            return None
+        begin, inner, pending = position
+        return [begin, held(self.inner, inner, pending) if grown else inner, 0]
+
+    def recut(self, windows: StreamRows, length: int) -> tuple[StreamRows, int]:
+        """Join some windows of another ``length``, and cut them as this flow does, padding the last.
+
+        A token that did not follow the one before it is not learned. The second result is how many
+        tokens are in no window.
+        """
+        every, visit = np.arange(len(windows)), Visit(0, 0, np.arange(len(windows)))
+        found, index = sequences_of(windows).locate(every, visit)
+        spans = found.take(index)
+        starts, whole = spans.offsets[:-1], spans.lengths()
+        sizes = np.minimum(whole, length)
+        values, offsets = spans.values[runs(starts, sizes)].astype(np.int64), offsets_of(sizes)
+        targets = spans.values[(starts + whole - 1)[:-1]]
+        seams = offsets[1:-1][(whole[:-1] <= length) | (targets != values[offsets[1:-1]])]
+        values[seams] = np.minimum(values[seams], ~values[seams])
+        origins = windows.row_origins
+        if self.shape.isolate:
+            found, index = sequences_of(windows, _SPAN_LENGTHS).locate(every, visit)
+            spans = found.take(index)
+            offsets, origins = offsets_of(spans.values), origins.take(every.repeat(spans.lengths()))
+        documents = Chunk({TOKENS: Ragged(values, offsets)}, origins, self.about)
+        padded = replace(self, shape=replace(self.shape, pad=True))
+        rows, _, dropped = padded._window_rows(documents, 0, True, 0, NO_SPANS)
+        return rows, dropped
 
     def _layout(self, tokens: Ragged, begin: int, last: bool) -> tuple[Ints, Ints, int, int]:
         """Return the starts and lengths of the windows from ``begin`` on, and the start of the next.
@@ -279,3 +314,26 @@ class StreamWindows(Operator):
     @property
     def arrow(self) -> ArrowRows:
         return ArrowRows.of(self)
+
+
+def window_flow_in(flow: Flow) -> WindowFlow | None:
+    """Return the flow of windows that a flow's operators lie on, if there is one."""
+    return next((each for each in layers_of(flow) if isinstance(each, WindowFlow)), None)
+
+
+def with_stream_shape(template: Source, shape: WindowShape) -> Source | None:
+    """Return a stream's template with windows of another shape, or None if a stage has had them."""
+    if not isinstance(template, StreamWindows):
+        inner = with_stream_shape(template.inner, shape) if isinstance(template, Operator) else None
+        return None if inner is None else template.over(inner)  # type: ignore[attr-defined]
+    root = template.inner
+    if not isinstance(root, StreamPlaceholder) or window_flow_in(root.flow) is None:
+        return None
+    if any(each.is_subset for each in takewhile(_is_above_windows, layers_of(root.flow))):
+        return None
+    flow = remade(root.flow, lambda f: f if _is_above_windows(f) else replace(f, shape=shape))  # type: ignore[type-var]
+    return StreamWindows(StreamPlaceholder(flow), shape)
+
+
+def _is_above_windows(flow: Flow) -> bool:
+    return not isinstance(flow, WindowFlow)

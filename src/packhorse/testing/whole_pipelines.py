@@ -200,7 +200,7 @@ def _check_mixture(case: Case, world_size: int, accumulate: int) -> Any:
             pipeline.apply_to(mix(sources, {"a": 1, "b": 0}, **options)), case.number(1, 3)
         )
         for loader in loaders:
-            loader.load_state_dict(saver.state_dict(), remix=True)
+            loader.load_state_dict(saver.state_dict(), allow="weights")
         before, rest = (
             pipeline.given(dealt[: step * world_size]),
             pipeline.given(run_epoch(loaders)),

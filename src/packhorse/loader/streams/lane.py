@@ -2,17 +2,17 @@
 
 import logging
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from itertools import islice, pairwise
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from packhorse.errors import DataError, StateError
 from packhorse.loader.streams.lane_tally import LaneTally, SourceCounter
-from packhorse.loader.tasks import Dealer, RankPlace, Task
+from packhorse.loader.tasks import Dealer, RankPlace
 from packhorse.messages import count
 from packhorse.passes import column_passes
 from packhorse.pipeline import Pipeline
@@ -22,21 +22,19 @@ from packhorse.plan.buckets import Bucketer
 from packhorse.plan.deal import Cursor, Stretch
 from packhorse.plan.groups import UniqueBatcher
 from packhorse.plan.keys import derive
-from packhorse.plan.mix import Phases
 from packhorse.plan.overflow import LeftOut, count_lost, kept_lengths
 from packhorse.plan.plan import PackPlan, Plan
+from packhorse.plan.rest import divide_plan, remaining_spans
 from packhorse.sources.base import Source
 from packhorse.sources.documents import check_documents, check_fit, check_parts
 from packhorse.sources.operators import rebased
 from packhorse.sources.sequences import sequences_of
 from packhorse.streams.base import Flow, FlowContext, FlowPosition, Piece, position_error
-from packhorse.streams.budget import check_repeats
 from packhorse.streams.drift import find_late_columns
-from packhorse.streams.mixture import PHASE_BITS, WEIGHTS, schedules_agree
+from packhorse.streams.mixture import PHASE_BITS
 from packhorse.streams.rows import StreamRows, join_rows
 from packhorse.streams.sizes import kept_tokens_of
 from packhorse.streams.tallies import added
-from packhorse.streams.used import NO_SPANS, UsedRows, remaining_spans
 from packhorse.util.arrays import Ints
 from packhorse.util.background import Ahead
 
@@ -45,6 +43,8 @@ _WINDOW_BITS = 24
 MOST_WINDOWS = 1 << (62 - _WINDOW_BITS)
 UNCUT = (MOST_WINDOWS, 2**62)
 """The ``uncut`` of a state before version 3, until it is known how far that had planned."""
+OPENING = "opening"
+"""The position before the window with which a lane goes on after a change."""
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,8 @@ class LaneCursor(Cursor):
     check: str = ""
     serial: int = 0
     eras: list[Any] = field(default_factory=list)
-    weights: Any = None
-    """The weights that a mixture's window was drawn by, if they are to be changed here."""
     uncut: tuple[int, int] = (-1, 0)
     """The last window, and its serial, that was planned with no regard to a schedule."""
-    changes: int = 0
-    """On one of several lanes, how many of their cursor's ``changes`` it has been through."""
     phase: int = 0
     first: int = 0
     """On one of several lanes, the step at which its ``phase`` of the schedule began."""
@@ -111,105 +107,81 @@ class LaneStretch(Stretch):
             check=reached.check,
             serial=reached.serial,
             eras=eras,
-            weights=self.start.weights,
             uncut=self.start.uncut,
             tally=first.tally,
         )
 
 
+class Handover(NamedTuple):
+    """The ``rows`` of the windows that a cursor is in, and how far they have been handed over."""
+
+    rows: StreamRows
+    planned: Ints
+    gone: Ints
+    """The rows that have been handed over in full."""
+    partial_spans: Ints
+    """The row, start and stop of each span that is left of those that have been handed over in part."""
+    latest: Piece
+    window: int
+    """The number of the last of the windows, whose piece is ``latest``."""
+    context: FlowContext
+    tally: LaneTally | None
+
+
 class StreamLane(Dealer):
     """One lane of a stream, which plans a window at a time and deals the batches.
 
-    ``context`` says which lane it is. ``budget`` is the most skips that an epoch may have.
+    ``context`` says which lane it is. ``budget`` is the most skips that an epoch may have. After a
+    change, ``opening`` gives the rows that were planned before it and not handed over.
     """
 
     def __init__(
-        self, pipeline: Pipeline, flow: Flow, context: FlowContext, place: RankPlace, budget: int
+        self,
+        pipeline: Pipeline,
+        flow: Flow,
+        context: FlowContext,
+        place: RankPlace,
+        budget: int,
+        opening: Callable[[], Piece | None] = lambda: None,
     ) -> None:
         super().__init__(pipeline, place)
-        self._flow, self._context, self._budget = flow, context, budget
+        self.flow, self._context, self._budget, self.opening = flow, context, budget, opening
         self._counter = SourceCounter.of(pipeline, flow)
         self.latest_left_out: dict[object, LeftOut] = {}
         """What the latest stretch that had no batch has left out."""
         # The user's code shares the global generators with the trainer, so it can't run beside it.
         self._ahead = context.threads and not flow.user_code and not flow.sized
 
-    def with_weights(self, weights: Phases) -> "StreamLane":
-        """Return this lane as it is when its mixture has other weights."""
-        place = RankPlace(self.rank, self.world_size, self.accumulate)
-        context = replace(self._context, phases=weights)
-        return StreamLane(self._pipeline, self._flow, context, place, self._budget)
-
-    def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
-        old_weights = cursor.weights if isinstance(cursor, LaneCursor) else None
-        if old_weights is not None and not self._context.phases:
-            old = self.with_weights(old_weights)
-            # An optimiser step that is begun is finished under the old weights.
-            with closing(old.tasks(cursor)) as tasks:
-                for task in islice(tasks, -self.step(cursor) % self.accumulate):
-                    yield task
-                    cursor = task.cursor_after
-            if not isinstance(cursor, LaneCursor):
-                return
-            cursor = old.remix_cursor(cursor, self._flow.describe()[WEIGHTS])
-        yield from super().tasks(cursor)
-
-    def remix_cursor(self, mark: LaneCursor, weights: Phases) -> LaneCursor:
-        """Return the cursor from which the lane goes on under other weights, losing no row.
-
-        The mark's window is planned again, and what has not been handed over goes back to its source.
-        """
-        start = mark.under(self._dealing, self.world_size)
-        assert isinstance(start, LaneCursor)
-        with self._open_epoch(start) as epoch:
-            next(deal.stretches(epoch, start, self._dealing))
-        window, serial = max(epoch.windows), epoch.latest.serial
-        drawn = epoch.latest.drawn * self._context.lanes
-        if schedules_agree(self._context.phases, weights, drawn):
-            return replace(start, weights=None, uncut=min(start.uncut, (window, serial)))
-        used = epoch.used(start.offset + start.units, start.begun)
-        position = used and self._flow.position_without(epoch.context, start.position, used)
-        if position is None:
-            raise StateError(
-                f"The weights can't be changed before {drawn:,} rows or tokens, which have been "
-                "drawn: after the mixture comes a batched map that changes the number of rows, a "
-                ".skip(), a .repeat() or a shuffle, so no row can go back to its source. Keep the "
-                "weights as they were, and give the new ones in schedule=, from a higher count on."
-            )
-        unit = start.unit + start.units
-        tally = epoch.tally_at(start.offset + start.units, start.begun)
-        self._check_repeats(tally, weights)
-        return LaneCursor(
-            start.epoch,
-            window + 1,
-            unit=unit,
-            dealing=self._dealing,
-            position=position,
-            tally=tally,
-        )
-
-    def _check_repeats(self, tally: LaneTally | None, weights: Phases) -> None:
-        """Refuse new weights that would take a source beyond its ``max_epochs``, after what is gone."""
-        if self._counter is None or tally is None or tally.since is not None:
-            return
-        mixture, lanes = self._counter.mixture, self._context.lanes
-        # A lane that is read again also goes through the changes before the latest.
-        if schedules_agree(mixture.phases, weights, 2**62):
-            gone = {k: (each[mixture.by_tokens] or 0) * lanes for k, each in tally.counts.items()}
-            check_repeats(mixture, kept_tokens_of(self._pipeline), gone)
+    def progress_at(self, mark: LaneCursor) -> "Handover":
+        """Plan a cursor's windows again, to see which of their rows have been handed over."""
+        planned = 0
+        with self._open_epoch(mark) as epoch:
+            # Not by the first stretch, which depends on the number of ranks.
+            for number, plan, _, _ in epoch.plans(mark.window, 0):
+                planned += len(plan)
+                if number >= mark.reached and planned >= mark.offset + mark.units:
+                    break
+        return epoch.handover(mark)
 
     def context_of(self, epoch: int) -> FlowContext:
         """Return the settings under which the lane's flow is read in an epoch."""
-        return replace(self._context, epoch=epoch, kept_tokens=kept_tokens_of(self._pipeline))
+        return replace(self._context, epoch=epoch, kept_tokens=kept_tokens_of(self.pipeline))
 
     @contextmanager
     def _open_epoch(self, mark: LaneCursor) -> Iterator["_LaneEpoch"]:
         """Open the lane's flow at a cursor's window, and give the planner of its windows."""
         context = replace(self.context_of(mark.epoch), eras=mark.eras, loose_until=mark.uncut[1])
-        pieces: Any = self._flow.pieces(context, mark.position)
-        epoch = _LaneEpoch(self._pipeline, context, mark, self._budget, self._counter)
+        pieces: Any = self.flow.pieces(context, mark.position)
+        if mark.position == OPENING and (opening := self.opening()) is not None:
+            pieces = self._pieces_after(opening, context)
+        epoch = _LaneEpoch(self.pipeline, context, mark, self._budget, self._counter)
         with closing(Ahead(pieces, 1) if self._ahead else pieces) as epoch.pieces:
             yield epoch
+
+    def _pieces_after(self, opening: Piece, context: FlowContext) -> Iterator[Piece]:
+        yield opening
+        if not opening.last:
+            yield from self.flow.pieces(context, opening.after)
 
     def stretches(self, cursor: Cursor) -> Iterator[Stretch]:
         mark = cursor if isinstance(cursor, LaneCursor) else LaneCursor(cursor.epoch)
@@ -218,7 +190,7 @@ class StreamLane(Dealer):
                 window_rows, first = epoch.rows_for(stretch)
                 fields: dict[str, Any] = vars(stretch) | {
                     "plan": replace(stretch.plan, rows=stretch.plan.rows - first),
-                    "source": rebased(self._pipeline.source, window_rows),
+                    "source": rebased(self.pipeline.source, window_rows),
                     "windows": dict(epoch.windows),
                     "tally": epoch.tally,
                 }
@@ -233,7 +205,7 @@ class StreamLane(Dealer):
 
     def _window(self, stretch: Stretch) -> tuple[StreamRows, tuple[str, ...]]:
         assert isinstance(stretch, LaneStretch)
-        return stretch.window_rows, find_late_columns(self._pipeline.source, stretch.window_rows)
+        return stretch.window_rows, find_late_columns(self.pipeline.source, stretch.window_rows)
 
 
 class _LaneEpoch:
@@ -253,7 +225,9 @@ class _LaneEpoch:
         self.number = context.epoch
         self.windows: dict[int, _WindowInfo] = {}
         self._rows: dict[int, tuple[StreamRows, int, Plan]] = {}
-        self._pipeline, self.context, self._mark, self._budget = pipeline, context, mark, budget
+        self._begun = [np.empty(0, np.int64)]
+        """The rows of which only some spans were planned, as they had been begun before a change."""
+        self.pipeline, self.context, self._mark, self._budget = pipeline, context, mark, budget
         self._skipped, self._counter = 0, counter
         self.tally = None if counter is None else mark.tally or LaneTally(since=mark.position)
         """What all windows so far have of each source of a mixture."""
@@ -266,7 +240,7 @@ class _LaneEpoch:
         for number, piece in enumerate(self.pieces, first):
             ends_early = piece.last and number < mark.reached
             if ends_early or (number == mark.reached and piece.check != mark.check):
-                place = piece.rows.place(0) if len(piece.rows) else self._pipeline.source.info.label
+                place = piece.rows.place(0) if len(piece.rows) else self.pipeline.source.info.label
                 raise StateError(
                     f"{place}: the rows around it are not those that the state was saved among. A "
                     "stream must give the same rows each time that it is read; seed what is random "
@@ -274,8 +248,13 @@ class _LaneEpoch:
                 )
             self._count_skipped(piece.skipped)
             # Its refusal comes before a planner's.
-            find_late_columns(self._pipeline.source, piece.rows)
-            plan, left_out = self._plan(piece, number)
+            find_late_columns(self.pipeline.source, piece.rows)
+            keys, spans = None, piece.partial_spans
+            if len(spans) and len(rows := piece.rows):
+                keys = np.arange(len(rows)) if before == OPENING else rows.row_origins.tickets
+            if keys is not None:
+                self._begun.append(start + np.flatnonzero(np.isin(keys, spans[:, 0])))
+            plan, left_out = self._plan(piece, number, keys)
             tally = self._count(piece, plan, mark.offset + mark.units - units)
             self.windows[number] = _WindowInfo(before, since, piece.check, piece.serial, tally)
             self._rows[number], self.latest = (piece.rows, start, plan), piece
@@ -299,9 +278,9 @@ class _LaneEpoch:
         )
         return tally
 
-    def tally_at(self, units: int, begun: int) -> LaneTally | None:
-        """Return the tally after the first units of the windows so far, and ``begun`` rows more."""
-        tally = self.tally
+    def _tally_at(self, mark: LaneCursor) -> LaneTally | None:
+        """Return the tally at a cursor in the first of the windows so far."""
+        tally, units, begun = self.tally, mark.offset + mark.units, mark.begun
         if tally is None or self._counter is None:
             return None
         for rows, _, plan in self._rows.values():
@@ -325,26 +304,15 @@ class _LaneEpoch:
                 rows, first = rows.subset(np.arange(gone, len(rows))), first + gone
         return join_rows([rows, *(each for each, _, _ in later)]), first
 
-    def used(self, units: int, begun: int) -> UsedRows | None:
-        """Return what the first units of the windows so far hold, with ``begun`` rows of the next.
-
-        The result is None if their rows are no longer known by their tickets.
-        """
-        plans = [
-            plan
-            if rows.row_origins.tickets is None
-            else replace(plan, rows=rows.row_origins.tickets[plan.rows])
-            for rows, _, plan in self._rows.values()
-        ]
-        plan = plans[0].join(plans)
-        if (plan.rows < 0).any():
-            return None
-        edge = int(plan.spans_before(np.array([units]))[0]) + begun
-        tickets, rest, spans = np.unique(plan.rows), plan.rows[edge:], NO_SPANS
-        if isinstance(plan, PackPlan):
-            spans = np.stack([plan.rows, plan.starts, plan.starts + plan.lengths], axis=1)[edge:]
-            spans = spans[np.isin(rest, plan.rows[:edge])]
-        return UsedRows(tickets, ~np.isin(tickets, rest), spans, self.latest.serial)
+    def handover(self, mark: LaneCursor) -> "Handover":
+        """Return the rows of the windows so far, and which of them are gone at their first's cursor."""
+        windows = self._rows.values()
+        plans = [replace(plan, rows=plan.rows + start) for _, start, plan in windows]
+        plan, begun = plans[0].join(plans), np.concatenate(self._begun)
+        gone, spans = divide_plan(plan, mark.offset + mark.units, mark.begun, begun)
+        rows = join_rows([rows for rows, _, _ in windows])
+        facts = self.latest, max(self.windows), self.context, self._tally_at(mark)
+        return Handover(rows, np.unique(plan.rows), gone, spans[:, :3], *facts)
 
     def _count_skipped(self, skipped: tuple[str, ...]) -> None:
         """Log the rows and shards that a window has skipped, and raise once they are too many."""
@@ -357,16 +325,18 @@ class _LaneEpoch:
                 )
             _log.warning("Skipped in epoch %d: %s", self.number, cause)
 
-    def _plan(self, piece: Piece, number: int) -> tuple[Plan, LeftOut]:
-        """Plan a window in parts, so that no unit moves across a change of weights."""
-        pipeline, context, rows = self._pipeline, self.context, piece.rows
+    def _plan(self, piece: Piece, number: int, keys: Ints | None) -> tuple[Plan, LeftOut]:
+        """Plan a window in parts, so that no unit moves across a change of weights.
+
+        If it has partial spans, ``keys`` has what those call each row.
+        """
+        pipeline, context, rows = self.pipeline, self.context, piece.rows
         batcher, order = pipeline.batcher, pipeline.order
         lengths, fit, left_out = self._measure(rows, whole=piece.last and not number)
         if isinstance(batcher, UniqueBatcher):
             columns = batcher.columns if len(rows) else ()
             batcher = replace(batcher, keys=column_passes.column_keys(rows, columns))
-        tickets = rows.row_origins.tickets if len(piece.partial_spans) else None
-        at, starts, lengths = remaining_spans(tickets, lengths, piece.partial_spans)
+        at, starts, lengths = remaining_spans(keys, lengths, piece.partial_spans)
         draws = ((number << _WINDOW_BITS) + at) * context.lanes + context.lane
         key = derive(order.seed, "window", self.number, context.lane, number)
         edges, plans = [0, len(at)], []
@@ -386,13 +356,13 @@ class _LaneEpoch:
             plans.append(plan)
             left_out.update(lost)
         plan = plans[0] if len(plans) == 1 else plans[0].join(plans)
-        if tickets is not None and isinstance(plan, PackPlan):
+        if keys is not None and isinstance(plan, PackPlan):
             plan = replace(plan, rows=at[plan.rows], starts=plan.starts + starts[plan.rows])
         return plan, +left_out
 
     def _measure(self, rows: StreamRows, whole: bool) -> tuple[Ints, KeptRows | None, LeftOut]:
         """Return the rows' lengths for planning, how they fit any limits, and what is left out."""
-        pipeline, batcher, every = self._pipeline, self._pipeline.batcher, np.arange(len(rows))
+        pipeline, batcher, every = self.pipeline, self.pipeline.batcher, np.arange(len(rows))
         lengths, fit, lost = every, None, Counter[str]()
         if not len(rows):
             return lengths, fit, lost

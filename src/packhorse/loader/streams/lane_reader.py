@@ -11,17 +11,17 @@ from packhorse.plan.deal import Stretch
 from packhorse.streams.mixture import PHASE_BITS
 from packhorse.util.arrays import Ints
 
-LaneProgress = tuple[Task, int, int, int]
-"""A lane's latest task, and the ``changes``, ``phase`` and ``first`` of its ``LaneCursor``."""
+LaneProgress = tuple[Task, int, int]
+"""A lane's latest task, and the ``phase`` and ``first`` of its ``LaneCursor``."""
 
 
 def cursor_at(progress: LaneProgress) -> LaneCursor | None:
     """Return a lane's cursor after its latest batch, or None if that was its last."""
-    task, changes, phase, first = progress
+    task, phase, first = progress
     mark = task.cursor_after
     if not isinstance(mark, LaneCursor):
         return None
-    return replace(mark, changes=changes, phase=phase, first=first)
+    return replace(mark, phase=phase, first=first)
 
 
 class LaneReader:
@@ -87,9 +87,9 @@ class LaneReader:
     @property
     def progress(self) -> LaneProgress | None:
         """The lane's position in a form that is cheap to keep, or None until it has moved."""
-        if self._latest is None or self._start is None:
+        if self._latest is None:
             return None
-        return self._latest, self._start.changes, self._phase, self._first
+        return self._latest, self._phase, self._first
 
     @property
     def cursor(self) -> LaneCursor | None:

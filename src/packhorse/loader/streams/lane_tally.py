@@ -17,8 +17,8 @@ from packhorse.streams.tallies import Counts, added, counts_in
 class LaneTally:
     """The rows and tokens of each source in some planned units of a lane's epoch.
 
-    Only the state of a mixture with a budget keeps it. After any other, it counts from the position
-    ``since``, from which ``earlier`` had been handed over when that state was saved.
+    Only the state of a run with a budget or a change keeps it. After any other, it counts from
+    the position ``since``, from which ``earlier`` had been handed over when that state was saved.
     """
 
     counts: Counts = field(default_factory=dict)

@@ -22,9 +22,16 @@ import numpy as np
 
 from packhorse.collate.base import Collated
 from packhorse.errors import NoLengthError, StateError
+from packhorse.loader import envelope
 from packhorse.loader.batch_job import BatchJob
 from packhorse.loader.rank_sync import group_store
-from packhorse.loader.schedule import LoaderOptions, Schedule, check_lanes, with_lanes
+from packhorse.loader.schedule import (
+    Earlier,
+    LoaderOptions,
+    PlainSchedule,
+    check_lanes,
+    with_lanes,
+)
 from packhorse.loader.state import SavedSkips
 from packhorse.loader.streams.lane import UNCUT, LaneCursor, StreamLane
 from packhorse.loader.streams.lane_counts import BatchCount, LaneCounts
@@ -32,7 +39,13 @@ from packhorse.loader.streams.lane_reader import LaneProgress, LaneReader, curso
 from packhorse.loader.streams.lane_tally import SourceCounter
 from packhorse.loader.streams.source_totals import LanePlace, SourceTotals
 from packhorse.loader.streams.stage_job import stage_runner
-from packhorse.loader.streams.state import MultiLaneCursor, StreamState, load_cursor
+from packhorse.loader.streams.state import (
+    MultiLaneCursor,
+    StreamState,
+    load_cursor,
+    without_tallies,
+)
+from packhorse.loader.streams.takeover import Takeover
 from packhorse.loader.tasks import RankPlace, Task
 from packhorse.pipeline import Pipeline
 from packhorse.plan.blocks import lanes_for
@@ -40,10 +53,10 @@ from packhorse.plan.deal import Cursor
 from packhorse.plan.mix import SourceTotal
 from packhorse.plan.overflow import LeftOut
 from packhorse.plan.plan import Plan
+from packhorse.plan.rest import Rest
 from packhorse.sources.visit import Trace
 from packhorse.streams.base import Flow, FlowContext
 from packhorse.streams.build import ordered_flow, planning_flow, worker_template
-from packhorse.streams.mixture import WEIGHTS
 from packhorse.util.hashing import digest
 from packhorse.workers.runner import Runner
 
@@ -85,14 +98,15 @@ class _StepSlots:
         return replace(self.start, unit=self.stop, steps=self.steps, marks=marks, ended=ended)
 
 
-class StreamSchedule(Schedule):
+class StreamSchedule(PlainSchedule):
     """The schedule of a Stream, over a pipeline that has its number of lanes."""
 
     def __init__(self, pipeline: Pipeline, options: LoaderOptions, place: RankPlace) -> None:
         super().__init__(pipeline, place, pipeline.lanes)
         self.flow: Flow = planning_flow(pipeline)
         self._options = options
-        self._single_lane = self._lane(0, place) if self.lanes == 1 else None
+        self._place = place
+        self._takeover: Takeover | None = None
         self._steps_given = 0
         self._new_left_out: dict[object, LeftOut] = {}
         self._steps: tuple[Cursor, int] | None = None
@@ -125,24 +139,93 @@ class StreamSchedule(Schedule):
         schedule = schedule_of()
         cursor = schedule._gather_cursor(cursor) if gather else cursor
         flow, description = schedule.flow, schedule.description
+        if schedule._takeover is None and not isinstance(description.get("stop"), int):
+            cursor = without_tallies(cursor)
         return StreamState.at(cursor, flow, description, schedule.lanes, skipped).dump()
 
     @classmethod
+    def parse(cls, saved: object) -> StreamState:
+        return StreamState.parse(saved)
+
+    @classmethod
     def load(
-        cls, pipeline: Pipeline, options: LoaderOptions, saved: object, remix: bool
-    ) -> tuple[int, Cursor, SavedSkips]:
-        state = StreamState.parse(saved)
+        cls, pipeline: Pipeline, options: LoaderOptions, state: StreamState
+    ) -> tuple[int, Cursor]:
         check_lanes(pipeline, state.lanes)
         alone = cls.of(pipeline, options, RankPlace(), state.lanes)
-        cursor = load_cursor(state, alone.flow, alone.description, alone._current_lanes, remix)
-        return state.lanes, cursor, state.skipped
+        return state.lanes, load_cursor(state, alone.flow, alone.description, alone._current_lanes)
 
-    def _gather_cursor(self, cursor: Cursor) -> Cursor:
+    @classmethod
+    def units_gone(cls, pipeline: Pipeline, cursor: Cursor) -> int:
+        each = (pipeline.size or 1) if isinstance(cursor, MultiLaneCursor) else 1
+        return (cursor.unit + cursor.units) * each
+
+    @classmethod
+    def is_outdated(cls, cursor: Cursor) -> bool:
+        marks = cursor.marks.values() if isinstance(cursor, MultiLaneCursor) else [cursor]
+        return any(isinstance(mark, LaneCursor) and mark.uncut == UNCUT for mark in marks)
+
+    def following(self, earlier: Earlier) -> Self:
+        after = type(self)(self.pipeline, self._options, self._place)
+        after._takeover = Takeover(self.pipeline, self.flow, self.description, earlier)
+        return after
+
+    def first_cursor(self, epoch: int) -> Cursor:
+        mark = self._first_mark(0, epoch) if self.lanes == 1 else None
+        return mark or Cursor(epoch)
+
+    def _first_mark(self, number: int, epoch: int) -> LaneCursor | None:
+        """Return the cursor at which a lane begins an epoch, or None if it has ended already."""
+        if self._takeover is None:
+            return LaneCursor(epoch)
+        mark = self._takeover.start(number).mark
+        if mark is None or self.lanes == 1:
+            return mark
+        return replace(mark, phase=0, first=self._lane(number).step(mark))
+
+    def founding_rest(self) -> Rest | None:
+        """Return what a Dataset had left of this epoch when it became a source of this mixture."""
+        return None if self._takeover is None else self._takeover.rest
+
+    def lane_at(
+        self, number: int, cursor: Cursor, replay: bool
+    ) -> tuple[StreamLane, LaneCursor] | None:
+        """Return a lane and its position at a cursor, or None if it has ended.
+
+        With ``replay``, such a lane is read again for the position after its last batch.
+        """
+        if self._single_lane is not None:
+            mark = cursor if isinstance(cursor, LaneCursor) else LaneCursor(cursor.epoch)
+            return self._single_lane, mark
+        start = cursor if isinstance(cursor, MultiLaneCursor) else MultiLaneCursor(cursor.epoch)
+        with closing(self._reader(number, start)) as reader:
+            reader.advance_to(start.phase, self._slots_of(start.unit, number))
+        if (reached := reader.cursor) is not None:
+            return reader.lane, reached
+        if not replay:
+            return None
+        if (first := start.marks.get(number) or self._first_mark(number, start.epoch)) is None:
+            assert self._takeover is not None
+            return self._takeover.lane_before(number, replay)
+        for task in reader.lane.tasks(first):
+            if task.last:
+                first = replace(task.stretch, last=False).cursor(task.dealt)  # type: ignore[assignment]
+        return reader.lane, first
+
+    def gathered(self, state: str) -> str:
+        if self.lanes == 1 or '"spread":{' not in state:
+            return state
+        parsed = StreamState.parse({envelope.KEY: state})
+        assert parsed.spread is not None
+        parsed.spread = self._gather_cursor(parsed.spread, digest(parsed.pipeline))  # type: ignore[assignment]
+        return parsed.encode()
+
+    def _gather_cursor(self, cursor: Cursor, leg: str = "") -> Cursor:
         """Return the cursor with every rank's lanes in it. All ranks must ask, after the same step."""
         store = group_store(self.world_size)
         if not isinstance(cursor, MultiLaneCursor) or store is None:
             return cursor
-        key = f"{self.key}/state/{cursor.epoch}/{cursor.steps}/{len(cursor.changes)}"
+        key = f"{self.key}/state/{cursor.epoch}/{cursor.steps}/{leg}"
         marks: dict[int, LaneCursor] = {}
         ended: dict[int, int] = {}
         try:
@@ -157,6 +240,10 @@ class StreamSchedule(Schedule):
             ) from None
         return replace(cursor, marks=dict(sorted(marks.items())), ended=dict(sorted(ended.items())))
 
+    @cached_property
+    def _single_lane(self) -> StreamLane | None:
+        return self._lane(0, self._place) if self.lanes == 1 else None
+
     def _lane(self, number: int, place: RankPlace = RankPlace()) -> StreamLane:  # noqa: B008
         settings = self._options.settings
         context = FlowContext(
@@ -165,13 +252,18 @@ class StreamSchedule(Schedule):
             skip=self._options.skip,
             run=stage_runner(settings),
             threads=settings.workers != 0,
-            by_labels=self._pipeline.plans_by_labels,
+            by_labels=self.pipeline.plans_by_labels,
         )
-        return StreamLane(self._pipeline, self.flow, context, place, self._options.max_skipped)
+        budget, takeover = self._options.max_skipped, self._takeover
+        if takeover is None:
+            return StreamLane(self.pipeline, self.flow, context, place, budget)
+        context = replace(context, founder=takeover.founder(number), earlier_sizes=takeover.sizes)
+        opening = lambda: takeover.start(number).opening  # noqa: E731
+        return StreamLane(self.pipeline, self.flow, context, place, budget, opening)
 
     @cached_property
     def description(self) -> dict[str, Any]:
-        pipeline = self._pipeline
+        pipeline = self.pipeline
         sizes = {"batch size": pipeline.size, "drop_last": pipeline.drop_last}
         rules = {f"overflow of {name}": rule for name, rule in pipeline.overflows}
         return (
@@ -189,7 +281,8 @@ class StreamSchedule(Schedule):
 
     @cached_property
     def _name(self) -> str:
-        return digest(self.description, self.flow.code_outlines, self.lanes, self._options.skip)
+        facts = self.lanes, self._options.skip, self._takeover is not None
+        return digest(self.description, self.flow.code_outlines, *facts)
 
     @cached_property
     def key(self) -> str:
@@ -197,8 +290,6 @@ class StreamSchedule(Schedule):
 
         Two schedules may differ in code that can't be seen into, so they are also counted as they are
         run.
-
-        Two may differ in code that can't be seen into, so they are also counted as they are run.
         """
         return f"packhorse/{self._name}/{_run_before[self._name]}"
 
@@ -241,11 +332,11 @@ class StreamSchedule(Schedule):
 
     @cached_property
     def _totals(self) -> SourceTotals | None:
-        counter, single = SourceCounter.of(self._pipeline, self.flow), self._single_lane
+        counter, single = SourceCounter.of(self.pipeline, self.flow), self._single_lane
         lane_of = self._lane if single is None else lambda _: single
         if counter is None:
             return None
-        return SourceTotals(self._pipeline, self.flow, counter, self.lanes, lane_of)
+        return SourceTotals(self.pipeline, self.flow, counter, self.lanes, lane_of)
 
     def source_totals(self, progress: LanePlace) -> tuple[dict[str, SourceTotal], str]:
         if self._totals is None:
@@ -265,10 +356,12 @@ class StreamSchedule(Schedule):
 
     def _current_mark(self, cursor: MultiLaneCursor, lane: int) -> Cursor | None:
         """Return where a lane is at a cursor, unless it would have to be read to find that."""
+        if lane not in cursor.marks and self._takeover is not None:
+            return None
         mark = cursor.marks.get(lane, LaneCursor(cursor.epoch))
         batches = self._lane(lane).step(mark) - mark.first
-        here = len(cursor.changes), cursor.phase, self._slots_of(cursor.unit, lane)
-        return mark if (mark.changes, mark.phase, batches) == here else None
+        here = cursor.phase, self._slots_of(cursor.unit, lane)
+        return mark if (mark.phase, batches) == here else None
 
     def results(self, runner: Runner, cursor: Cursor) -> _Results:
         # Nothing is fetched past an epoch's end: its ranks may have to agree, or its data end there.
@@ -294,7 +387,7 @@ class StreamSchedule(Schedule):
             return
         start = cursor if isinstance(cursor, MultiLaneCursor) else MultiLaneCursor(cursor.epoch)
         store = group_store(self.world_size)
-        key = f"{self.key}/{start.epoch}/{digest(start.changes)[:8]}"
+        key = f"{self.key}/{start.epoch}"
         with ExitStack() as stack:
 
             @cache
@@ -335,21 +428,12 @@ class StreamSchedule(Schedule):
         return -(-(slots - lane) // self.lanes)
 
     def _reader(self, number: int, start: MultiLaneCursor) -> LaneReader:
-        """Return a reader of a lane from its saved position, taken through each later remix."""
-        lane, mark = self._lane(number), start.marks.get(number, LaneCursor(start.epoch))
+        """Return a reader of a lane from its saved position."""
+        lane = self._lane(number)
         if number in start.ended:
             return LaneReader(lane, None, False, start.phase, start.ended[number])
-        weights: list[Any] = [change[2] for change in start.changes]
-        weights.append(self.description.get(WEIGHTS))
-        for at in range(mark.changes, len(start.changes)):
-            (phase, slots, _), old = start.changes[at], lane.with_weights(weights[at])
-            with closing(LaneReader(old, mark, mark.uncut != UNCUT)) as reader:
-                reader.advance_to(phase, self._slots_of(slots, number))
-            if (reached := reader.cursor) is None:
-                return LaneReader(lane, None, False)
-            mark = old.remix_cursor(reached, weights[at + 1])
-            mark = replace(mark, changes=at + 1, phase=0, first=lane.step(mark))
-        return LaneReader(lane, mark, self.flow.scheduled)
+        mark = start.marks.get(number) or self._first_mark(number, start.epoch)
+        return LaneReader(lane, mark, self.flow.scheduled and not (mark and mark.uncut == UNCUT))
 
     def _count_lane(
         self, reader: Callable[[int], LaneReader], start: MultiLaneCursor, lane: int
@@ -450,7 +534,7 @@ class StreamSchedule(Schedule):
             slots.steps = step
             slots.last = may_end and not any_between(slots.stop, 2**62) and not any_later()
             if task.window_rows is None:
-                collated = self._pipeline.make(_EMPTY_PLAN, task.epoch, Trace())
+                collated = self.pipeline.make(_EMPTY_PLAN, task.epoch, Trace())
             assert collated is not None
             yield replace(task, step=step - 1, last=slots.last), collated
         return None

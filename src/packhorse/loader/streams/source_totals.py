@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from packhorse.loader.streams.lane import LaneStretch, StreamLane
+from packhorse.loader.streams.lane import LaneCursor, LaneStretch, StreamLane
 from packhorse.loader.streams.lane_tally import LaneTally, SourceCounter
 from packhorse.loader.tasks import is_epoch_start
 from packhorse.pipeline import Pipeline
@@ -105,7 +105,7 @@ class SourceTotals:
 
     def _at_cursor(self, lane: int, cursor: Cursor) -> _LaneTotal | None:
         """Count up to a cursor that was loaded, by planning the window that it lies in."""
-        if is_epoch_start(cursor):
+        if is_epoch_start(cursor) and not (isinstance(cursor, LaneCursor) and cursor.tally):
             return _LaneTotal({}, True, {})
         dealer = self._lane_of(lane)
         with closing(dealer.tasks(cursor)) as tasks:

@@ -17,20 +17,27 @@ from packhorse.loader.envelope import (
     damaged_state,
     newer_state,
 )
-from packhorse.loader.state import SavedSkips, check_numbers, pipeline_mismatch
+from packhorse.loader.state import (
+    Outlines,
+    PipelineMismatch,
+    SavedSkips,
+    check_numbers,
+    pipeline_mismatch,
+)
 from packhorse.loader.streams.lane import MOST_WINDOWS, UNCUT, LaneCursor
 from packhorse.plan.deal import Cursor
 from packhorse.plan.mix import is_schedule
 from packhorse.streams.base import Flow, parse_position
-from packhorse.streams.mixture import ERAS, PHASES, SOURCE, WEIGHTS, has_returned_rows
+from packhorse.streams.mixture import ERAS, PHASES, WEIGHTS, has_returned_rows
 from packhorse.util.hashing import as_stored
 
 VERSION = 3
 """A state is written as the first version that can hold it.
 
-Version 2 has skipped steps. Version 3 has mixtures whose weights change at a step.
+Version 2 has skipped steps. Version 3 has mixtures whose weights change at a step, and the
+lanes of a run that has changed.
 """
-_SINCE_3 = ("weights", "uncut", "changes", "phase", "first")
+_SINCE_3 = ("uncut", "phase", "first")
 
 
 @dataclass(frozen=True)
@@ -45,8 +52,6 @@ class MultiLaneCursor(Cursor):
     marks: dict[int, LaneCursor] = field(default_factory=dict)
     ended: dict[int, int] = field(default_factory=dict)
     phase: int = 0
-    changes: list[tuple[int, int, PHASES]] = field(default_factory=list)
-    """The phase and the slot of each remix in this epoch, and the weights up to there."""
 
     def entering(self, phase: int) -> "MultiLaneCursor":
         """Return this position as the first slot of a phase. ``units`` counts the slots before it."""
@@ -70,6 +75,7 @@ class StreamState(SavedState, omit_defaults=True):
     mark: LaneCursor | None
     spread: MultiLaneCursor | None
     skipped: SavedSkips = []  # noqa: RUF012
+    outlines: Outlines = {}  # noqa: RUF012
 
     @classmethod
     def at(
@@ -83,18 +89,17 @@ class StreamState(SavedState, omit_defaults=True):
             )
         mark = cursor if isinstance(cursor, LaneCursor) else None
         spread = cursor if isinstance(cursor, MultiLaneCursor) else None
-        remixed = mark and (mark.weights or has_returned_rows(mark.position))
-        reweighted = flow.scheduled or remixed or (spread and spread.changes)
-        version = 3 if reweighted else 2 if skipped else 1
-        return cls(version, plan.VERSION, lanes, pipeline, cursor.epoch, mark, spread, skipped)
+        marks = [*filter(None, [mark]), *(spread.marks.values() if spread else ())]
+        changed = any(m.first or m.uncut[0] >= 0 or has_returned_rows(m.position) for m in marks)
+        version = 3 if flow.scheduled or changed else 2 if skipped else 1
+        place = cursor.epoch, mark, spread
+        return cls(version, plan.VERSION, lanes, pipeline, *place, skipped, flow.outlines)
 
     def encode(self) -> str:
         fields = json.loads(msgspec.json.encode(self))
-        unsaved = _SINCE_3 * (self.stream < 3)
-        unsaved += ("tally",) * (not isinstance(self.pipeline.get("stop"), int))
         several = fields["spread"] or {"marks": {}}
         for each in (fields["mark"] or {}, several, *several["marks"].values()):
-            for name in unsaved:
+            for name in _SINCE_3 * (self.stream < 3) + ("tally",) * (each.get("tally") is None):
                 each.pop(name, None)
         return json.dumps(fields | {"check": checksum_of(fields)}, separators=(",", ":"))
 
@@ -102,7 +107,7 @@ class StreamState(SavedState, omit_defaults=True):
     def check_header(cls, text: str) -> None:
         fields = json.loads(text)
         if not isinstance(fields, dict) or "stream" not in fields:
-            raise StateError("The state is not a stream's. Build the pipeline as it was.")
+            raise PipelineMismatch("The state is not a stream's. Build the pipeline as it was.")
         if fields["stream"] > VERSION or fields["planner"] > plan.VERSION:
             raise newer_state()
         check_unchanged(fields.pop("check"), checksum_of(fields))
@@ -113,15 +118,12 @@ class StreamState(SavedState, omit_defaults=True):
         check_numbers(self.lanes, [Cursor(self.epoch), spread, *marks], self.skipped)
         for steps in (spread.steps, *spread.ended.values()):
             check_range("number of steps", steps)
-        current = spread.phase, 0, self.pipeline.get(WEIGHTS)
-        for phase, slots, weights in [*spread.changes, current]:
-            check_range("phase", phase, most=len(_checked_phases(weights)) - 1)
-            check_range("number of slots", slots)
+        check_range("phase", spread.phase, most=len(checked_phases(self.pipeline.get(WEIGHTS))) - 1)
         for mark in marks:
             check_range("window", mark.window, most=MOST_WINDOWS)
-            for weights in (mark.weights, *(era[1] for era in parse_position(mark.eras, ERAS, []))):
-                _checked_phases(weights)
-            for number in (mark.changes, mark.phase, mark.first, mark.uncut[0] + 1, mark.uncut[1]):
+            for _, weights in parse_position(mark.eras, ERAS, []):
+                checked_phases(weights)
+            for number in (mark.phase, mark.first, mark.uncut[0] + 1, mark.uncut[1]):
                 check_range("place among the changes of weights", number)
             # A stream is read up to these, and may have no end at which they would be found wrong.
             size, group = (mark.dealing.size, mark.dealing.group) if mark.dealing else (0, 0)
@@ -130,7 +132,14 @@ class StreamState(SavedState, omit_defaults=True):
             check_range("units", mark.units, most=mark.batches * size)
 
 
-def _checked_phases(weights: Any) -> Any:
+def without_tallies(cursor: Cursor) -> Cursor:
+    """Return a cursor without its tallies, which only a run with a budget or a change saves."""
+    if isinstance(cursor, MultiLaneCursor):
+        return replace(cursor, marks={n: replace(m, tally=None) for n, m in cursor.marks.items()})
+    return replace(cursor, tally=None) if isinstance(cursor, LaneCursor) else cursor
+
+
+def checked_phases(weights: Any) -> Any:
     """Return the phases of a mixture from a state's weights, and refuse any that no mixture has."""
     phases = parse_position(weights, PHASES, [(0, {"": 1})])
     if not is_schedule(phases):
@@ -143,11 +152,8 @@ def load_cursor(
     flow: Flow,
     description: dict[str, Any],
     current_lanes: Callable[[MultiLaneCursor], list[int]],
-    remix: bool,
 ) -> Cursor:
     """Return a state's cursor, or refuse a state that is not of the described pipeline.
-
-    With ``remix``, a mixture may have other weights and more sources.
 
     ``current_lanes`` gives the lanes whose marks are up to date in a cursor.
     """
@@ -155,38 +161,16 @@ def load_cursor(
     now = as_stored(then, now)
     cursor = state.mark or state.spread or Cursor(state.epoch)
     if then != now:
-        _check_remix(then, now, remix)
-    scheduled = flow.scheduled or len(then.get(WEIGHTS, ())) > 1
+        raise pipeline_mismatch(then, now)
     # The lanes of the rank that saved it were up to date, and those of an endless flow never end.
     level = flow.endless and state.stream < 3
     if level and isinstance(cursor, MultiLaneCursor) and not current_lanes(cursor):
         raise damaged_state("its number of steps is that of none of its lanes")
     # What an earlier version had planned is finished as it was, unless the weights change.
-    uncut = scheduled and state.stream < 3
-    if then == now and not uncut:
+    if not flow.scheduled or state.stream >= 3:
         return cursor
     if isinstance(cursor, MultiLaneCursor):
-        marks = cursor.marks
-        if uncut:
-            lanes = (lane for lane in range(state.lanes) if lane not in cursor.ended)
-            marks = {n: replace(marks.get(n, LaneCursor(cursor.epoch)), uncut=UNCUT) for n in lanes}
-        changes = [*cursor.changes, (cursor.phase, cursor.unit, _checked_phases(then[WEIGHTS]))]
-        return replace(cursor.entering(0), marks=marks, changes=changes)
-    if isinstance(cursor, LaneCursor):
-        cursor = replace(cursor, uncut=UNCUT) if uncut else cursor
-        return replace(cursor, weights=cursor.weights or then[WEIGHTS])
-    return cursor
-
-
-def _check_remix(then: dict[str, Any], now: dict[str, Any], remix: bool) -> None:
-    """Refuse a changed pipeline, unless only its mixture has changed and ``remix`` allows that."""
-    changes = {
-        k: v for k, v in now.items() if k == WEIGHTS or (k.startswith(SOURCE) and k not in then)
-    }
-    if WEIGHTS not in then or then | changes != now:
-        raise pipeline_mismatch(then, now)
-    if not remix:
-        raise StateError(
-            "The state is from a mixture with other weights, or with fewer sources. To go on under "
-            "the new ones from the next step, pass remix=True to load_state_dict()."
-        )
+        lanes, fresh = set(range(state.lanes)).difference(cursor.ended), LaneCursor(cursor.epoch)
+        marks = {n: replace(cursor.marks.get(n, fresh), uncut=UNCUT) for n in sorted(lanes)}
+        return replace(cursor, marks=marks)
+    return replace(cursor, uncut=UNCUT) if isinstance(cursor, LaneCursor) else cursor
