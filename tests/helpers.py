@@ -55,6 +55,11 @@ def loader(batches, **options):
     return ph.Loader(batches, **{"tensors": "numpy", "epoch": 0, **options})
 
 
+def described(loader):
+    """A loader's state without its outlines, which also cover the names of the files."""
+    return json.loads(loader.state_dict()["packhorse"]) | {"outlines": None, "check": None}
+
+
 def rows_in(batches):
     return [batch.rows.tolist() for batch in batches]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import documents, loader, numbers
+from helpers import described, documents, loader, numbers
 
 import packhorse as ph
 
@@ -160,7 +160,7 @@ def test_a_store_of_version_1_opens_whole():
 def test_the_same_rows_still_get_the_fingerprint_of_version_1(tmp_path):
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
     rebuilt, golden = ph.read(tmp_path / "a.jsonl").tokenize("bytes"), ph.read(HERE / "store-v1")
-    assert loader(rebuilt).state_dict() == loader(golden).state_dict()
+    assert described(loader(rebuilt)) == described(loader(golden))
 
 
 def test_a_store_of_chats_of_version_1_opens_whole():

@@ -23,7 +23,7 @@ FIELDS = {
     "loader.streams.state.MultiLaneCursor": f"{CURSOR} steps marks ended phase",
     "loader.streams.state.StreamState": "stream planner lanes pipeline epoch mark spread skipped "
     "outlines",
-    "streams.mixture._MixturePosition": "window drawn held places used passes",
+    "streams.mixture._MixturePosition": "window drawn held places used passes grown",
     "integrations.rounds.RoundsState": "version round step steps loader check",
     "integrations.torch_state.DataLoaderState": "dataloader setting generators shared seed steps check",
     "store.metadata.Vocabulary": "size eos_id pad_id name sample splitting closing model",

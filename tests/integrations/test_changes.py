@@ -1,5 +1,7 @@
 """Each adapter resumes a checkpoint at another length when that is allowed, and only then."""
 
+import re
+
 import pytest
 import torch
 from helpers import documents
@@ -34,6 +36,16 @@ def test_the_trainer(tmp_path):
         second.train(resume_from_checkpoint=True)
     second.train(resume_from_checkpoint=True, allow=["length"])
     check_goes_on(first.notes, second.notes)
+
+    checkpoint = f"{tmp_path}/checkpoint-2"
+    with pytest.raises(ph.PipelineError, match="Set max_steps: ") as refusal:
+        trainer_for(tmp_path, llama(), packs(64)).train(checkpoint, allow="length")
+    steps = int(re.search(r"max_steps: (\d+)", str(refusal.value))[1])
+    (third := trainer_for(tmp_path, llama(), packs(64), max_steps=steps)).train(
+        checkpoint, allow="length"
+    )
+    texts = [text for note in first.notes + third.notes for text in note["documents"]]
+    assert sorted(token for text in texts for token in text) == [*range(1, stacks.VOCABULARY)]
 
 
 def test_lightning(tmp_path):

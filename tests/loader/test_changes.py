@@ -325,6 +325,74 @@ def test_a_schedule_that_cannot_be_kept_is_refused(ending, message):
         ending(ph.from_tokens([[1, 2, 3], [4, 5]]))
 
 
+@pytest.mark.parametrize("kind", ["shuffled", "stream"])
+@pytest.mark.parametrize("steps", [4, 40])
+def test_files_are_added_to_a_source_that_repeats_within_a_planning_window(folder, kind, steps):
+    def batches(files, weights=None, stop="never"):
+        sources = {"a": opened(folder, kind, files), "b": opened(folder, "shuffled", OTHERS)}
+        return ph.mix(sources, weights, by="tokens", stop=stop).pack(16, window=500).batch(2)
+
+    given = run(loaders := ranks(batches([0]), 1), steps)
+    for files in ([0, 1], [0, 1, 2]):
+        given += run(loaders := ranks(batches(files), 1, loaders[0].state_dict(), "appended"), 1)
+    ending = batches(files, {"a": 1, "b": 0}, "all")
+    rest = run(ranks(ending, 1, loaders[0].state_dict(), "weights"))
+    assert np.isin(tokens_of([0, 1, 2]), tokens_in(given + rest)).all()
+    # The two steps between the changes may have had rows of a later pass.
+    added = (tokens := tokens_in(rest))[(tokens > PER_FILE) & (tokens < 3 * PER_FILE)]
+    assert np.diff(added).all()
+
+
+def test_the_rows_that_a_later_pass_had_used_before_files_were_added_do_not_come_again(folder):
+    def batches(files, stop):
+        source = {"a": opened(folder, "shuffled", files)}
+        return ph.mix(source, by="tokens", stop=stop).pack(16, window=500).batch(2)
+
+    given = run(loaders := ranks(batches([0], 3 * len(tokens_of([0]))), 1), 20)
+    assert not np.diff(tokens_in(given)).all()
+    longer = batches([0, 1], 3 * len(tokens_of([0, 1])))
+    given += run(ranks(longer, 1, loaders[0].state_dict(), ["appended", "weights"]))
+    assert tokens_in(given).tolist() == tokens_of([0, 1]).repeat(3).tolist()
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_documents_that_fit_a_later_stage_come_and_are_not_counted_as_dropped(mixed):
+    data = ph.from_tokens([[n] * (10 if n % 2 else 40) for n in range(1, 101)]).shuffle(seed=0)
+    data = ph.mix({"only": data}, by="tokens") if mixed else data
+    batches = data.pack(20, overflow="drop").batch(2, schedule={200: {"length": 80}})
+    given = run(loaders := ranks(batches, 1))
+    assert np.bincount(tokens_in(given)).tolist() == [0, *[10, 40] * 50]
+    assert loaders[0].stats().dropped_rows == loaders[0].stats().dropped_tokens == 0
+    if mixed:
+        with pytest.raises(ph.PipelineError, match="Call it on the .pack"):
+            batches.plan()
+
+
+def test_max_epochs_counts_what_a_source_gave_alone_and_holds_beyond_the_budget():
+    a, b = (ph.from_tokens([[n] * 10] * size).shuffle(seed=0) for n, size in [(1, 200), (2, 900)])
+    run(loaders := ranks(a.pack(20).batch(2), 1), 40)
+
+    def resumed(stop):
+        mixed = ph.mix({"a": a, "b": b}, by="tokens", stop=stop, max_epochs=1).pack(20).batch(2)
+        return ranks(mixed, 1, loaders[0].state_dict(), "weights")
+
+    with pytest.raises(ph.PipelineError, match="1.78 epochs.*stop=800 or less"):
+        run(resumed(3900))
+    assert np.bincount(tokens_in(run(resumed(800)))).tolist() == [0, 400, 400]
+    with pytest.raises(ph.PipelineError, match="budget is spent"):
+        run(resumed(800), 21)
+
+
+def test_windows_of_one_source_go_on_in_a_mixture_of_windows(folder):
+    a, b = (opened(folder, "shuffled", [number]) for number in (0, 1))
+    given = run(loaders := ranks(a.windows(16).batch(2), 1), 5)
+    with pytest.raises(ph.StateError, match="a mixture of windows"):
+        ranks(ph.mix({"a": a, "b": b}).windows(16).batch(2), 1, loaders[0].state_dict(), "weights")
+    mixed = ph.mix({"a": a.windows(16), "b": b.windows(16)}, {"a": 3, "b": 1}).batch(2)
+    tokens = tokens_in(given + run(ranks(mixed, 2, loaders[0].state_dict(), "weights")))
+    assert tokens[tokens < PER_FILE].tolist() == tokens_of([0])[: len(a.windows(16)) * 16].tolist()
+
+
 GOLDEN = {
     f"{kind}, {shape}": (kind, shape)
     for kind in ("shuffled", "at a URL", "stream")

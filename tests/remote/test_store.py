@@ -5,7 +5,7 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pytest
-from helpers import documents, loader, same_batches, write_jsonl
+from helpers import described, documents, loader, same_batches, write_jsonl
 from servers import Handler, s3_server, serving
 
 import packhorse as ph
@@ -121,7 +121,7 @@ def test_any_store_gives_the_batches_that_it_gives_on_a_disk(monkeypatch, name):
         both = (near, pickle.loads(pickle.dumps(far)))
         both = [data.fill_missing({"n": 0}) if name == "store-v1" else data for data in both]
         loaders = [loader(data.batch(size)) for data in both]
-        assert loaders[0].state_dict() == loaders[1].state_dict()
+        assert described(loaders[0]) == described(loaders[1])
         assert same_batches(*loaders)
     assert (far.origin(1), far.counts, far.eos_id) == (near.origin(1), near.counts, near.eos_id)
     assert loader(far.cache()).state_dict() == loader(near).state_dict()

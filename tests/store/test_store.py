@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pyarrow as pa
 import pytest
-from helpers import documents, ids_in, loader, write_jsonl
+from helpers import described, documents, ids_in, loader, write_jsonl
 
 import packhorse as ph
 from packhorse.store import read
@@ -63,7 +63,7 @@ def test_a_moved_or_saved_dataset_is_the_same_data(tmp_path, request):
     rows = [{"text": "x" * (n % 50), "id": n if n % 7 else None} for n in range(1, 50)] * 20
 
     def state(data):
-        return loader(data.shuffle(seed=0).pack(64).batch(2)).state_dict()
+        return described(loader(data.shuffle(seed=0).pack(64).batch(2)))
 
     docs = ph.read(write_jsonl(tmp_path / "a.jsonl", rows)).tokenize("bytes")
     docs.save(tmp_path / "saved")

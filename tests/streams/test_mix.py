@@ -117,7 +117,7 @@ def test_weights_and_sources_change_on_resume_only_when_that_is_asked_for(stream
     for name, data in sources.items():
         alone = drawn(ph.mix({name: data}), 20_000)["x"]
         assert xs[names == name].tolist() == alone[: (names == name).sum()].tolist()
-    with pytest.raises(ph.StateError, match="another pipeline"):
+    with pytest.raises(ph.StateError, match="also drew from"):
         mixed(a=1).load_state_dict(state, remix=True)
 
 

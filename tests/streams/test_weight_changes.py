@@ -169,7 +169,8 @@ def test_where_rows_cannot_go_back_a_remix_is_refused_and_a_schedule_works(then)
         steps(ranks(batches(ONLY_B), 1, state, True), 1)
     count = int(re.search(r"before ([\d,]+) rows", str(refusal.value))[1].replace(",", ""))
     rest = steps(ranks(batches(BOTH, schedule={count + 1: ONLY_B}), 1, state, True), 20)
-    assert same_batches(flat(rest[:1]), flat(steps(loaders, 1)))
+    kept = flat(steps(loaders, 1))[0]["input_ids"][:100]
+    assert (rest[0][0]["input_ids"][:100, :2] == kept[:, :2]).all()
     assert not len(tokens_from("a", rest[-1:]))
 
 

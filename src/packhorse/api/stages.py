@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from packhorse.api.chain import LONGEST
 from packhorse.errors import PipelineError
 from packhorse.loader.changes.variants import resized
@@ -12,6 +14,10 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import Batcher, Packer
 from packhorse.plan.sample import Sample
 from packhorse.sources.documents import check_documents
+from packhorse.streams.budget import check_repeats
+from packhorse.streams.build import flow_in
+from packhorse.streams.mixture import MixtureFlow
+from packhorse.streams.sizes import kept_tokens_of
 from packhorse.util import checks
 
 _MOST_STAGES = 64
@@ -60,11 +66,13 @@ def _checked_length(pipeline: Pipeline, length: Any) -> int:
 
 
 def _check_overflow(stage: Pipeline, first: Pipeline) -> None:
-    """Make the checks of a Dataset's documents again for packs that are shorter than the first."""
+    """Make the checks of the documents again for packs that are shorter than the first."""
     packer = stage.batcher
     if not isinstance(packer, Packer) or packer.length >= (first.length or 0):
         return
-    if stage.source.info.streamed:
+    if (flow := flow_in(stage)) is not None:
+        if isinstance(flow.bottom, MixtureFlow):
+            check_repeats(flow.bottom, kept_tokens_of(stage))
         return
     if stage.limits is not None:
         stage.limits.check(stage.source)
@@ -72,3 +80,13 @@ def _check_overflow(stage: Pipeline, first: Pipeline) -> None:
         check_documents(
             stage.source, packer.length, stage.collator.packed_columns + stage.collator.kept
         )
+
+
+def keeps_other_tokens(pipeline: Pipeline) -> bool:
+    """Return whether the stages of a mixture's packs differ in the tokens that they keep."""
+    if not pipeline.packed or {length for _, length, _ in pipeline.stages} <= {pipeline.length}:
+        return False
+    long = np.array([LONGEST + 1])
+    return any(
+        pipeline.packed_tokens(name, long) < long for name in pipeline.source.info.source_names
+    )

@@ -13,6 +13,7 @@ import numpy as np
 from packhorse.api import arguments, chat_options, cleaning, endings, leaks
 from packhorse.api.batches import BatchOperators
 from packhorse.api.columns import ColumnOperators
+from packhorse.api.stages import keeps_other_tokens
 from packhorse.errors import PipelineError, warn
 from packhorse.fitted.classes import Classes
 from packhorse.loader.streams import torch_share
@@ -89,6 +90,11 @@ class StreamOperators(ColumnOperators, BatchOperators):
             raise PipelineError("A run has one length. Pass tokens= or rows=, and not both.")
         tokens = None if tokens is None else checks.amount("tokens", tokens)
         rows = None if rows is None else checks.amount("rows", rows)
+        if keeps_other_tokens(self._pipeline):
+            raise PipelineError(
+                "Each length of the schedule drops or cuts other documents, which .plan() can't "
+                "follow. Call it on the .pack() of each length, before .batch()."
+            )
         found = plan_of(mixture, kept_tokens_of(self._pipeline), tokens, rows)
         if not quiet:
             print(found)

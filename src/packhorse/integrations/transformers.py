@@ -28,7 +28,7 @@ from packhorse.integrations.rounds import KEY, Rounds
 from packhorse.integrations.trainer_arguments import check_arguments, check_training_arguments
 from packhorse.integrations.transformers_internals import TrainerHooks, batch_size_of
 from packhorse.loader.changes.state import Changes, allowed_changes
-from packhorse.loader.loader import Loader
+from packhorse.loader.loader import Controls, Loader
 from packhorse.loader.view import Loadable
 from packhorse.messages import printable
 from packhorse.pipeline import Pipeline
@@ -204,8 +204,24 @@ class TrainerMixin(TrainerHooks):
             folder = _utils.get_last_checkpoint(self.args.output_dir)
         if folder and os.path.isdir(folder):
             self._restore(rounds, Path(folder, STATE_FILE), allowed)
+            self._check_steps(rounds, Path(folder))
         with rounds:
             return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _check_steps(self, rounds: Rounds, checkpoint: Path) -> None:
+        """Refuse to count in epochs after a change, as the Trainer takes all its steps to be alike."""
+        if self.args.max_steps > 0 or not Controls(rounds.loader).has_changed:
+            return
+        done = _transformers.TrainerState.load_from_json(
+            checkpoint / "trainer_state.json"
+        ).global_step
+        left = (len(rounds.loader) - rounds.loader.step) // rounds.accumulate
+        raise PipelineError(
+            "The data has changed in this epoch, so num_train_epochs would end the run too early or "
+            "too "
+            f"late. Set max_steps: {done + left} ends with epoch {rounds.loader.epoch:,} of the data, "
+            f"and each further epoch has about {len(rounds) // rounds.accumulate:,} steps."
+        )
 
     def _restore(self, rounds: Rounds, path: Path, allow: Changes) -> None:
         """Load the data's position from a checkpoint. With ``ignore_data_skip``, a fault only warns."""

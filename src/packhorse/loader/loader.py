@@ -27,6 +27,8 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
 from packhorse.sources.visit import Trace
 from packhorse.sources.watch import Watch
+from packhorse.streams.build import flow_in
+from packhorse.streams.mixture import MixtureFlow
 from packhorse.util import checks
 from packhorse.workers.runner import PREFETCH_BYTES, Executor, Workers, WorkerSettings
 
@@ -182,6 +184,8 @@ class Loader:
                 task, collated, batch = made
                 if task.stretch is not stretch:
                     stretch = task.stretch
+                    if across_epochs and task.epoch:
+                        _check_not_spent(self._pipeline)
                     tally.leave_out(task.epoch, schedule.left_out(stretch))
 
                 # Steps that .skip() names are mostly not made at all, and then leave a gap.
@@ -476,6 +480,16 @@ class Loader:
         self.close()
 
 
+def _check_not_spent(pipeline: Pipeline) -> None:
+    """Refuse to run on into a second epoch of a mixture whose sources may not be repeated so often."""
+    flow = flow_in(pipeline)
+    if flow is not None and isinstance(flow.bottom, MixtureFlow) and flow.bottom.max_epochs:
+        raise PipelineError(
+            "The mixture's budget is spent, and more steps would begin it again, beyond max_epochs. "
+            "Ask for no more steps than len(loader), or raise stop=."
+        )
+
+
 class Controls:
     """The access to a Loader that the adapters for trainers need beyond its public names."""
 
@@ -517,6 +531,12 @@ class Controls:
     def first_length(self) -> int:
         """Return the number of steps in epoch 0, whatever the position."""
         return self._loader._schedule.steps(Cursor(0))
+
+    @property
+    def has_changed(self) -> bool:
+        """Whether the loaded state is from an epoch in which the run has changed, or is to change."""
+        origin = self._loader._origin
+        return isinstance(origin, LegCursor) and not is_epoch_start(origin)
 
     def cursor(self) -> Cursor:
         """Return the loader's position, far more cheaply than as a state."""

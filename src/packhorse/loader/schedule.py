@@ -212,6 +212,10 @@ class PlainSchedule(Schedule):
         """Return whether a cursor is from an earlier release, which has planned in another way."""
         return False
 
+    def is_ahead(self, key: Any, cursor: Cursor) -> bool:
+        """Return whether a key of ``left_out`` is of rows that a change at a cursor plans again."""
+        return bool(key == "end" or (key != "source" and key >= cursor.window))
+
     def gathered(self, state: str) -> str:
         """Return the state of an earlier leg with what the other ranks know of it."""
         return state

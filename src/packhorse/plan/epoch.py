@@ -13,7 +13,7 @@ from packhorse.plan.order import Order
 from packhorse.plan.overflow import LeftOut
 from packhorse.plan.pack_counts import count_packs
 from packhorse.plan.plan import PackPlan, Plan
-from packhorse.plan.rest import Rest, divide_plan, remaining_spans
+from packhorse.plan.rest import Rest, divide_plan, remaining_spans, spans_of
 from packhorse.util.arrays import Ints, offsets_of
 
 
@@ -75,7 +75,7 @@ class Epoch:
     def _plan_rows(self, drawn: Plan, key: int | None) -> tuple[Plan, LeftOut]:
         if (rest := self._rest) is not None:
             drawn = Plan(rest.rows(drawn.rows), drawn.draws + rest.first_draw)
-            spans, at = rest.spans_of(drawn.rows)
+            spans, at = spans_of(rest.begun, drawn.rows)
             if len(spans):
                 drawn.draws[at] = spans[:, 3]
                 return self._plan_spans(drawn, spans, key)

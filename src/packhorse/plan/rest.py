@@ -44,10 +44,11 @@ class Rest:
         rows = self.as_set(int(bounds[-1]))
         return replace(self, rows=rows, bounds=np.unique(rows.count_below(bounds)))
 
-    def spans_of(self, rows: Ints) -> tuple[Ints, Ints]:
-        """Return the spans of the begun documents among some rows, and the place of each in those."""
-        first, stop = (np.searchsorted(self.begun[:, 0], rows, side) for side in ("left", "right"))
-        return self.begun[runs(first, stop - first)], np.arange(len(rows)).repeat(stop - first)
+
+def spans_of(spans: Ints, rows: Ints) -> tuple[Ints, Ints]:
+    """Return those of some sorted spans that are of the given rows, and each one's place in those."""
+    first, stop = spans[:, 0].searchsorted(rows), spans[:, 0].searchsorted(rows, "right")
+    return spans[runs(first, stop - first)], np.arange(len(rows)).repeat(stop - first)
 
 
 def _ranges(size: int) -> Iterator[Ints]:

@@ -63,22 +63,16 @@ def held(flow: Flow, position: FlowPosition, pieces: int) -> FlowPosition:
 
 
 def pieces_from(flow: Flow, context: FlowContext, position: FlowPosition) -> Pieces:
-    """Yield a flow's pieces from a position that may be held.
-
-    If a pass ends while it is held, the position after the last piece is that of the next pass.
-    """
+    """Yield a flow's pieces from a position that may be held."""
     if is_held(position):
         hold = parse_position(position, _Held, None)
-        prefix, left = with_bottom(flow, flow.bottom.prefix(hold.size)), hold.pieces
+        prefix = with_bottom(flow, flow.bottom.prefix(hold.size))
         with closing(pieces_from(prefix, context, hold.at)) as pieces:
-            for piece in pieces:
-                left = max(0, left - 1)
-                ends = piece.last and (left > 0 or is_held(piece.after))
-                after = None if ends and not is_held(piece.after) else piece.after
-                position = held(prefix, after, left)
-                yield replace(piece, after=position, last=ends)
-                if ends:
-                    return
+            for given, piece in enumerate(pieces, 1):
+                position = held(
+                    prefix, piece.after, 0 if piece.last else max(0, hold.pieces - given)
+                )
+                yield replace(piece, after=position, last=False)
                 if not is_held(position):
                     break
     yield from flow.pieces(context, position)

@@ -71,11 +71,15 @@ def _repeats(flow: Flow) -> bool:
 
 
 def check_repeats(
-    mixture: MixtureFlow, kept: KeptTokens = None, so_far: Mapping[str, int] | None = None
+    mixture: MixtureFlow,
+    kept: KeptTokens = None,
+    so_far: Mapping[str, int] | None = None,
+    alone: Mapping[str, float] | None = None,
 ) -> None:
     """Refuse a budget that would take a source of known size beyond its ``max_epochs``.
 
-    ``so_far`` is what a run has drawn of each source, under whatever weights.
+    ``so_far`` is what a run has drawn of each source, under whatever weights. ``alone`` has the
+    part of its epoch that a source gave before it was mixed.
     """
     if not mixture.max_epochs:
         return
@@ -88,12 +92,13 @@ def check_repeats(
     sizes, start = measured_sizes(mixture, list(mixture.max_epochs), kept), sum(before.values())
 
     def drawn(name: str, stop: int) -> Fraction:
-        return before.get(name, 0) + forecast.amounts(mixture.phases, start, stop)[name]
+        earlier = before.get(name, 0) + round((alone or {}).get(name, 0) * sizes[name])
+        return earlier + forecast.amounts(mixture.phases, start, stop)[name]
 
     limits = {name: Fraction(mixture.max_epochs[name]) * n for name, n in sizes.items() if n}
     end = budget - isinstance(mixture.stop, str)  # Where a source runs out has been rounded up.
     over = [name for name, most in limits.items() if drawn(name, end) > most * _ROUNDING]
-    over = [name for name in over if drawn(name, budget) > before.get(name, 0)]
+    over = [name for name in over if drawn(name, budget) > drawn(name, start)]
     if not over:
         return
 

@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, NamedTuple
@@ -22,13 +22,10 @@ from packhorse.plan.mix import (
     shuffle_in_groups,
     weights_at_ends,
 )
-from packhorse.plan.rest import Rest
 from packhorse.sources.prefix import Outline
 from packhorse.sources.schema import CHOSEN
-from packhorse.sources.sequences import sequences_of
 from packhorse.store.manifest import Count
 from packhorse.store.metadata import DatasetMetadata
-from packhorse.streams.appended import held, is_held, pieces_from
 from packhorse.streams.base import (
     Flow,
     FlowContext,
@@ -36,14 +33,14 @@ from packhorse.streams.base import (
     Piece,
     Pieces,
     parse_position,
-    position_error,
 )
+from packhorse.streams.mixture_input import Growth, MixtureInput
 from packhorse.streams.mixture_rows import MixtureRows
-from packhorse.streams.operators import EMPTY_PASSES, merge_pieces, no_rows_error
+from packhorse.streams.operators import merge_pieces
 from packhorse.streams.repeats import UNKNOWN, PassCounter, PassCounts
-from packhorse.streams.rows import Chunk, StreamRows, join_rows
+from packhorse.streams.rows import StreamRows
 from packhorse.streams.sizes import is_measurable
-from packhorse.streams.used import NO_SPANS, TURN_BITS, UsedRows, decode_spans, encode_spans
+from packhorse.streams.used import NO_SPANS, TURN_BITS, UsedRows, encode_spans
 from packhorse.util.arrays import Ints, offsets_of
 from packhorse.util.hashing import digest, shortened
 
@@ -77,6 +74,7 @@ class _MixturePosition(msgspec.Struct, array_like=True, forbid_unknown_fields=Tr
     """After a remix, what is left of the rows ahead of a source, and how many it has passed since."""
     passes: PassCounts = {}
     """With a budget, how far each source is through its pass."""
+    grown: dict[str, Growth] = {}
 
 
 class _Phase(NamedTuple):
@@ -173,7 +171,7 @@ class MixtureFlow(Flow):
     @contextmanager
     def _open_inputs(
         self, context: FlowContext, position: FlowPosition
-    ) -> Iterator[tuple[_MixturePosition, list["_MixtureInput"]]]:
+    ) -> Iterator[tuple[_MixturePosition, list[MixtureInput]]]:
         at = parse_position(position, _MixturePosition, _MixturePosition(0, 0, "", {}))
         with ExitStack() as stack:
             sources = []
@@ -182,20 +180,23 @@ class MixtureFlow(Flow):
                 if position is None and context.founder and context.founder.name == name:
                     before, spans = context.founder.place()
                     place, used = (0, before, 0, 0), (encode_spans(spans), 0)
-                sources.append(_MixtureInput(name, flow, context, self.by_tokens, place, used))
+                sources.append(
+                    MixtureInput(
+                        name, flow, context, self.by_tokens, place, used, at.grown.get(name)
+                    )
+                )
                 stack.callback(sources[-1].close)
             yield at, sources
 
     def pieces(self, context: FlowContext, position: FlowPosition) -> Pieces:
         with self._open_inputs(context, position) as (at, sources):
-            drawn, credited, usual = at.drawn, at.held, self.phases
+            drawn, credited = at.drawn, at.held
             credits = np.array(
                 [at.places.get(source.name, [0] * 4)[3] for source in sources], np.int64
             )
-            passes, budgeted = self._pass_counter(at, context), isinstance(self.stop, int)
-            budget = self._lane_budget(context)
+            passes, budget = self._pass_counter(at, context), self._lane_budget(context)
             for number in itertools.count(at.window + 1):
-                phases = next((old for until, old in context.eras if number <= until), usual)
+                phases = next((old for until, old in context.eras if number <= until), self.phases)
                 (which, when), filled, ended = np.empty((2, WINDOW), np.int64), 0, drawn >= budget
                 while filled < WINDOW and not ended:
                     phase = self._phase_at(phases, drawn * context.lanes, context.lanes)
@@ -215,8 +216,8 @@ class MixtureFlow(Flow):
                 piece = self._make_piece(sources, which, when << PHASE_BITS)
                 places = {t.name: [*t.place, int(c)] for t, c in zip(sources, credits, strict=True)}
                 used = {source.name: source.used for source in sources if source.used}
-                after = [number, drawn, credited, places, *[used] * bool(used)]
-                after = [*after[:4], used, dict(passes.counts)] if budgeted else after
+                grown = {source.name: source.growth for source in sources if source.growth}
+                after = self._position([number, drawn, credited, places], used, passes, grown)
                 piece = replace(piece, serial=number, drawn=drawn, source_sizes=passes.sizes)
                 yield replace(piece, after=after, last=ended)
                 if ended:
@@ -226,7 +227,7 @@ class MixtureFlow(Flow):
         self, context: FlowContext, position: FlowPosition, used: UsedRows
     ) -> FlowPosition:
         with self._open_inputs(context, position) as (at, sources):
-            drawn, places, ahead = at.drawn, {}, {}
+            drawn, places, ahead, grown = at.drawn, {}, {}, {}
             passes = self._pass_counter(at, context)
             for number, source in enumerate(sources):
                 first, mine = number << TURN_BITS, used.tickets >> TURN_BITS == number
@@ -237,14 +238,21 @@ class MixtureFlow(Flow):
                     0,
                 ]
                 first_pass = source.place[0]
-                place, spans, spent = source.position_without(
+                place, spans, spent, growth = source.position_without(
                     np.flatnonzero(used.is_gone(tickets)), begun
                 )
                 passes.skip(source.name, spent, place[0] - first_pass)
                 drawn, places[source.name] = drawn + spent, [*place, 0]
                 if len(spans):
                     ahead[source.name] = [encode_spans(spans), 0]
-        return [at.window, drawn, "", places, ahead, *[passes.counts] * isinstance(self.stop, int)]
+                if growth is not None:
+                    grown[source.name] = growth
+        return self._position([at.window, drawn, "", places], ahead, passes, grown)
+
+    def _position(self, first: list[Any], used: Any, passes: PassCounter, grown: Any) -> list[Any]:
+        """Return a position from its first four fields and the others, which it may do without."""
+        counts = dict(passes.counts) if isinstance(self.stop, int) else {}
+        return [*first, *[used, counts, grown][: 3 if grown else 2 if counts else bool(used)]]
 
     def places_at(self, position: FlowPosition) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
         """Return each source's place at a position, and what a remix has used of the rows ahead."""
@@ -279,7 +287,7 @@ class MixtureFlow(Flow):
 
     def _draw_some(
         self,
-        sources: list["_MixtureInput"],
+        sources: list[MixtureInput],
         phase: "_Phase",
         credits: Ints,
         out: Ints,
@@ -311,7 +319,7 @@ class MixtureFlow(Flow):
             sources[run_dry].refill()
         return count, spent, False
 
-    def _make_piece(self, sources: list["_MixtureInput"], which: Ints, phases: Ints) -> Piece:
+    def _make_piece(self, sources: list[MixtureInput], which: Ints, phases: Ints) -> Piece:
         """Collect the rows that were drawn into one piece, whose row ``i`` is from ``which[i]``."""
         (index, tickets), parts, started = np.empty((2, len(which)), np.int64), {}, []
         spans = [NO_SPANS]
@@ -348,186 +356,6 @@ def _check_pairs(parts: Mapping[str, StreamRows]) -> None:
             f"{show(names[False])} does not. Give each its own Loader, or keep only the chosen "
             'answers, with .chat(model, fields={"completion": "chosen", "rejected": None}).'
         )
-
-
-class _MixtureInput:
-    """One source of a mixture, as it is being read.
-
-    After a remix, some of the rows ahead of it are used. Each such row has the spans that are left of
-    it, or one that is empty. It is drawn at the cost of those.
-    """
-
-    def __init__(
-        self,
-        name: str,
-        flow: Flow,
-        context: FlowContext,
-        by_tokens: bool,
-        place: Sequence[Any] | None,
-        used: tuple[str, int] | None,
-    ) -> None:
-        self.name, self._flow, self._context, self._by_tokens = name, flow, context, by_tokens
-        self._pass, self._before, self.offset = (place or [0, None, 0])[:3]
-        self.costs = np.empty(0, np.int64)
-        self._pieces: Pieces | None = None
-        self._piece: Piece | None = None
-        self._taken: list[StreamRows] = []
-        self._started: list[Piece] = []
-        self._empty = self._refills = 0
-        self._founder = (
-            context.founder if context.founder and context.founder.name == name else None
-        )
-        self.turn = 0
-        """How many rows have been taken since it was opened."""
-        self._used, self._spans = used, NO_SPANS
-        if used is not None:
-            try:
-                self._spans = decode_spans(used[0]) - np.array([used[1], 0, 0])
-            except ValueError as error:
-                raise position_error(error) from None
-
-    @property
-    def used(self) -> list[Any] | None:
-        """What a position must hold of the used rows ahead, or None if there are none."""
-        if self._used is None or not len(self.spans_of(self.turn, 2**62)):
-            return None
-        return [self._used[0], self._used[1] + self.turn]
-
-    def spans_of(self, start: int, stop: int) -> Ints:
-        """Return the spans that are left of the used rows among some turns."""
-        if not len(self._spans):
-            return NO_SPANS
-        first, last = np.searchsorted(self._spans[:, 0], [start, stop])
-        return self._spans[first:last]
-
-    def position_without(self, gone: Ints, begun: Ints) -> tuple[list[Any], Ints, int]:
-        """Return its place once more rows are used, the spans ahead of that, and the use's cost."""
-        turns, earlier = np.union1d(gone, begun[:, 0]), self.spans_of(0, 2**62)
-        spans = np.concatenate(
-            [earlier[~np.isin(earlier[:, 0], turns)], begun, np.outer(gone, [1, 0, 0])]
-        )
-        spans = spans[np.lexsort((spans[:, 1], spans[:, 0]))]
-        leading = (spans[:, 0] == np.arange(len(spans))) & (spans[:, 1] == spans[:, 2])
-        passed = int(np.append(leading, False).argmin())
-        costs, place = self._costs_of(passed), self.place
-        refills = self._refills - (self._piece is not None)
-        costs = np.append(costs, self._costs_of(int(spans[:, 0].max(initial=-1)) + 1 - passed))
-        if self.name in self._context.grown:  # The rows that the spans are of must still come.
-            place[1] = held(self._flow, place[1], max(self._refills - refills, place[2] > 0))
-        spent = int(costs[gone].sum())
-        if self._by_tokens:
-            whole = costs[np.unique(begun[:, 0])].sum()
-            spent += max(0, int(whole - (begun[:, 2] - begun[:, 1]).sum()))
-        return place, spans[passed:] - np.array([passed, 0, 0]), spent
-
-    def _costs_of(self, count: int) -> Ints:
-        """Take so many rows, and return their costs."""
-        costs = [np.empty(0, np.int64)]
-        while count > 0:
-            if self.offset >= len(self.costs):
-                self.refill()
-            costs.append(self.costs[self.offset :][:count])
-            self.take(len(costs[-1]))
-            count -= len(costs[-1])
-        return np.concatenate(costs)
-
-    @property
-    def place(self) -> list[Any]:
-        """The number of its pass, the position before its piece, and the rows taken of that."""
-        return [self._pass, self._before, self.offset]
-
-    @property
-    def check(self) -> str:
-        return "" if self._piece is None else self._piece.check
-
-    @property
-    def exhausted(self) -> bool:
-        """Whether all rows of its pass have been taken."""
-        return self._piece is not None and self._piece.last and self.offset >= len(self.costs)
-
-    @property
-    def has_run_out(self) -> bool:
-        """Whether all its rows have been taken at least once."""
-        if self._piece is None and not self._pass:
-            self.refill()
-        return self._pass > 0 or self.exhausted
-
-    def check_had_rows(self) -> None:
-        """Refuse a source that would end the mixture before it has begun."""
-        if not (self._pass or self._before or len(self.costs)):
-            raise no_rows_error(f"The source {show(self.name)}", self._context)
-
-    def refill(self) -> None:
-        """Go on to the next piece, or at first to the one that the place is in."""
-        piece, context = self._piece, self._context
-        if piece is not None:
-            self._before = None if piece.last and not is_held(piece.after) else piece.after
-            self.offset = 0
-            if piece.last:
-                self.close()
-                self._pass, self._empty = self._pass + 1, self._empty + 1
-                if self._empty > EMPTY_PASSES:
-                    raise no_rows_error(f"The source {show(self.name)}", context)
-        if self._pieces is None:
-            epoch = (context.epoch << 32) + self._pass
-            inner = replace(
-                context, epoch=epoch, kept_tokens=None, piece_rows=FlowContext.piece_rows
-            )
-            # A place counts rows into a source's piece, so that has the order of every version.
-            known = {"": context.earlier_sizes.get(self.name, ())}
-            inner = replace(inner, eras=(), loose_until=2**62, founder=None, earlier_sizes=known)
-            if self._founder is not None and not self._pass:
-                inner = replace(inner, epoch=context.epoch, rest=self._founder.rest)
-            self._pieces = pieces_from(self._flow, inner, self._before)
-        self._piece = piece = next(self._pieces)
-        self._refills += 1
-        if self.offset > len(piece.rows):
-            raise position_error(f"{show(self.name)} has no row {self.offset:,} there")
-        self._started += [piece] * (not self.offset)
-        every = np.arange(len(piece.rows))
-        self.costs = np.ones(len(every), np.int64)
-        if self._by_tokens and len(every):
-            self.costs = sequences_of(piece.rows).lengths(every)
-            self.costs = (
-                self.costs
-                if context.kept_tokens is None
-                else context.kept_tokens(self.name, self.costs)
-            )
-        self._empty = 0 if self.costs.any() else self._empty
-        first = self.turn - self.offset
-        if self._founder is not None and not self._pass and (rest := self._founder.rest()):
-            self._note_begun(rest, piece.rows, first)
-        if len(spans := self.spans_of(self.turn, first + len(every))):
-            rows, sizes = spans[:, 0] - first, spans[:, 2] - spans[:, 1]
-            left = np.zeros(len(every), np.int64)
-            np.add.at(left, rows, sizes)
-            self.costs = np.where(np.isin(every, rows), np.minimum(self.costs, left), self.costs)
-
-    def _note_begun(self, rest: Rest, rows: StreamRows, first: int) -> None:
-        """Take in what is left of the documents among some rows that were begun before the mixture."""
-        begun = rest.begun.copy()
-        begun[:, 0] = self._flow.datasets[0].provenance.numbers(begun[:, 0])
-        by_number = replace(rest, begun=begun[np.argsort(begun[:, 0], kind="stable")])
-        spans, at = by_number.spans_of(rows.row_origins.numbers)
-        spans = np.column_stack([first + at, spans[:, 1:3]])
-        spans = np.concatenate([self._spans, spans[~np.isin(spans[:, 0], self._spans[:, 0])]])
-        self._spans = spans[np.argsort(spans[:, 0], kind="stable")]
-
-    def take(self, count: int) -> None:
-        """Set the next rows of the current piece aside for ``drain``."""
-        if count and self._piece is not None:
-            self._taken.append(self._piece.rows.subset(np.arange(self.offset, self.offset + count)))
-            self.offset, self.turn = self.offset + count, self.turn + count
-
-    def drain(self) -> tuple[StreamRows, list[Piece]]:
-        """Return the rows taken and the pieces started since the last call."""
-        taken, started, self._taken, self._started = self._taken, self._started, [], []
-        return join_rows(taken or [Chunk.empty(self._flow.about)]), started
-
-    def close(self) -> None:
-        pieces, self._pieces = self._pieces, None
-        if pieces is not None:
-            pieces.close()
 
 
 def has_returned_rows(position: FlowPosition) -> bool:

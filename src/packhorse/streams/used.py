@@ -52,7 +52,7 @@ def encode_spans(spans: Ints) -> str:
     return base64.b64encode(zlib.compress(np.stack(columns).astype("<i8").tobytes())).decode()
 
 
-def decode_spans(text: str) -> Ints:
+def decode_spans(text: str, bits: int = TURN_BITS) -> Ints:
     """Decode the text of ``encode_spans``. Any other text raises ``ValueError``."""
     inflater = zlib.decompressobj()
     try:
@@ -60,6 +60,6 @@ def decode_spans(text: str) -> Ints:
     except zlib.error as error:
         raise ValueError(error) from None
     steps, starts, lengths = columns = np.frombuffer(raw, "<i8").reshape(3, -1)
-    if not inflater.eof or ((columns < 0) | (columns >> TURN_BITS > 0)).any():
+    if not inflater.eof or ((columns < 0) | (columns >> bits > 0)).any():
         raise ValueError("these are no spans of rows")
     return np.stack([np.cumsum(steps), starts, starts + lengths], axis=1)

@@ -18,7 +18,7 @@ from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.columns import Columns
 from packhorse.sources.documents import check_parts
 from packhorse.sources.loss_masks import MaskedDocuments
-from packhorse.sources.operators import Operator
+from packhorse.sources.operators import Operator, operators
 from packhorse.sources.schema import Schema
 from packhorse.sources.sequences import Sequences, contiguous_tokens, sequences_of
 from packhorse.sources.visit import Visit
@@ -254,7 +254,10 @@ def _documents(piece: Piece) -> tuple[Chunk, Ints]:
     )
     if starts.any():
         left = tokens.values[runs(tokens.offsets[:-1] + starts, lengths)]
-        tokens = Ragged(left, offsets_of(lengths))
+        tokens = Ragged(left.astype(np.result_type(left, np.int8)), offsets_of(lengths))
+        # The rest of a begun document does not follow the tokens before it.
+        seams = tokens.offsets[:-1][(starts > 0) & (lengths > 0)]
+        tokens.values[seams] = np.minimum(tokens.values[seams], ~tokens.values[seams])
     return Chunk({TOKENS: tokens}, rows.row_origins, rows.info.about), starts
 
 
@@ -323,16 +326,18 @@ def window_flow_in(flow: Flow) -> WindowFlow | None:
 
 def with_stream_shape(template: Source, shape: WindowShape) -> Source | None:
     """Return a stream's template with windows of another shape, or None if a stage has had them."""
-    if not isinstance(template, StreamWindows):
-        inner = with_stream_shape(template.inner, shape) if isinstance(template, Operator) else None
-        return None if inner is None else template.over(inner)  # type: ignore[attr-defined]
-    root = template.inner
-    if not isinstance(root, StreamPlaceholder) or window_flow_in(root.flow) is None:
+    above, root = list(operators(template)), template.provenance.root
+    if not (
+        above and isinstance(above.pop(), StreamWindows) and isinstance(root, StreamPlaceholder)
+    ):
         return None
     if any(each.is_subset for each in takewhile(_is_above_windows, layers_of(root.flow))):
         return None
     flow = remade(root.flow, lambda f: f if _is_above_windows(f) else replace(f, shape=shape))  # type: ignore[type-var]
-    return StreamWindows(StreamPlaceholder(flow), shape)
+    source: Source = StreamWindows(StreamPlaceholder(flow), shape)
+    for each in reversed(above):
+        source = each.over(source)
+    return source
 
 
 def _is_above_windows(flow: Flow) -> bool:

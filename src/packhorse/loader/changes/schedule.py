@@ -5,6 +5,7 @@ from the state at which it ended.
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -26,6 +27,8 @@ from packhorse.plan.mix import SourceTotal
 from packhorse.plan.overflow import LeftOut
 from packhorse.workers.job import Job
 from packhorse.workers.runner import Runner
+
+_PLANNED_LOSSES = ("dropped_rows", "dropped_tokens", "truncated_rows", "empty_rows")
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +59,8 @@ class ChangingSchedule(Schedule):
         self._schedules: weakref.WeakKeyDictionary[Leg, PlainSchedule] = weakref.WeakKeyDictionary()
         self._next_legs: weakref.WeakKeyDictionary[Leg, tuple[Cursor, Leg]]
         self._next_legs = weakref.WeakKeyDictionary()
+        self._left_out: tuple[Leg | None, dict[object, LeftOut]] = None, {}
+        """The latest leg that has had a batch, and what its plans have left out."""
         self._job: tuple[PlainSchedule, Job] | None = None
 
     @classmethod
@@ -300,7 +305,19 @@ class ChangingSchedule(Schedule):
         return schedule.runner(schedule.pipeline, self._options).job
 
     def left_out(self, stretch: Any) -> dict[object, LeftOut]:
-        return _of_leg(stretch.leg, self._owner(stretch).left_out(stretch.inner))
+        leg, found = stretch.leg, self._owner(stretch).left_out(stretch.inner)
+        (before, counted), undone = self._left_out, {}
+        if leg is not before:
+            end, after = self._next_legs.get(before, (None, None)) if before else (None, None)
+            if before is not None and end is not None and after is leg:
+                is_ahead = partial(self._schedule_of(before).is_ahead, cursor=end)
+                undone = {
+                    ("undone", key): _undone(each) for key, each in counted.items() if is_ahead(key)
+                }
+            self._left_out = leg, (counted := {})
+        if leg.pipeline.stages or leg.outdated or leg.pipeline is not self.pipeline:
+            counted |= found
+        return _of_leg(leg, found | undone)
 
     def leftovers(self, cursor: Cursor) -> dict[object, LeftOut]:
         here = self._settled(cursor)
@@ -320,8 +337,14 @@ class ChangingSchedule(Schedule):
         return self._owner(task.stretch).targets_left(task, skipped_draws)
 
 
-def _of_leg(leg: Leg, found: dict[object, LeftOut]) -> dict[object, LeftOut]:
+def _of_leg(leg: Leg, found: dict[Any, LeftOut]) -> dict[object, LeftOut]:
     """Make the keys of what a leg leaves out unique in its epoch."""
     return {
-        key if key == "source" else (len(leg.earlier), key): each for key, each in found.items()
+        key if key == "source" else (leg.count, len(leg.earlier), key): each
+        for key, each in found.items()
     }
+
+
+def _undone(lost: LeftOut) -> LeftOut:
+    """Return the counts that take back what a plan has left out, when its rows are planned again."""
+    return Counter({name: -lost[name] for name in _PLANNED_LOSSES})

@@ -80,6 +80,13 @@ def variants(
         found = [Variant(pipeline)]
     elif WEIGHTS in then:
         found = [_as_mixed(pipeline, flow, mixture, then, outlines)]
+    elif "window length" in then and (streamed or pipeline.windows is not None):
+        raise StateError(
+            "The state is of windows over one source. A Dataset's can go on in a mixture of windows, "
+            "as "
+            'in ph.mix({"a": a.windows(length), "b": b.windows(length)}).batch(size). For any other '
+            "mixture, begin the run with a mixture of that one source, or use packs."
+        )
     else:
         alone = ((name, _alone(pipeline, flow, name, then, streamed)) for name in mixture.flows)
         found = [Variant(each, frozenset({"weights"}), name) for name, each in alone if each]

@@ -212,6 +212,13 @@ class StreamSchedule(PlainSchedule):
                 first = replace(task.stretch, last=False).cursor(task.dealt)  # type: ignore[assignment]
         return reader.lane, first
 
+    def is_ahead(self, key: Any, cursor: Cursor) -> bool:
+        if not isinstance(cursor, MultiLaneCursor):
+            return super().is_ahead(key, cursor)
+        return key[0] not in cursor.ended and super().is_ahead(
+            key[1], cursor.marks.get(key[0], cursor)
+        )
+
     def gathered(self, state: str) -> str:
         if self.lanes == 1 or '"spread":{' not in state:
             return state

@@ -125,6 +125,7 @@ class Takeover:
     def _find_start(self, lane: int) -> LaneStart:
         before, cursor = self._earlier()
         if self._founder and not (before.pipeline.source.info.source_names):
+            self._check_repeats({})
             return LaneStart(LaneCursor(cursor.epoch))
         then, now = before.description, self._now
         changed = {key for key in now if then.get(key) != now[key]}
@@ -144,7 +145,7 @@ class Takeover:
             mark = replace(mark, uncut=min(mark.uncut, (done.window, done.latest.serial)))
             return LaneStart(mark, old.opening() if mark.position == OPENING else None)
         following = LaneCursor(mark.epoch, done.window + 1, tally=tally)
-        used = _used_rows(done) if WEIGHTS in now and mark.position != OPENING else None
+        used = _used_rows(done, same_units) if WEIGHTS in now and mark.position != OPENING else None
         context = replace(done.context, grown=grown)
         if position := used and old.flow.position_without(context, mark.position, used):
             return LaneStart(replace(following, position=position))
@@ -169,8 +170,16 @@ class Takeover:
         if not same_weights:
             lanes = done.context.lanes
             gone = {k: (each[mixture.by_tokens] or 0) * lanes for k, each in tally.counts.items()}
-            check_repeats(mixture, kept_tokens_of(self._pipeline), gone)
+            self._check_repeats(gone)
         return tally
+
+    def _check_repeats(self, drawn: dict[str, int]) -> None:
+        """Hold the rest of the mixture to ``max_epochs``, after what its sources have given."""
+        mixture, before = self._flow.bottom, {}
+        assert isinstance(mixture, MixtureFlow)
+        if self._founder in mixture.max_epochs and (rest := self.rest) is not None:
+            before[self._founder] = 1 - rest.size / mixture.flows[self._founder].bottom.size
+        check_repeats(mixture, kept_tokens_of(self._pipeline), drawn, before)
 
     def _opening(self, old: StreamLane, done: Handover, grown: bool) -> Piece:
         """Return the piece of a lane's rows that are not gone, and the position after their windows."""
@@ -190,12 +199,16 @@ def _is_spent(description: dict[str, Any], drawn: int) -> bool:
     return isinstance(description["stop"], int) and description["stop"] <= drawn
 
 
-def _used_rows(done: Handover) -> UsedRows | None:
-    """Return what is gone of a mixture's rows by their tickets, or None if they have lost those."""
-    tickets = done.rows.row_origins.tickets if len(done.rows) else done.planned
-    if tickets is None or (tickets[done.planned] < 0).any():
+def _used_rows(done: Handover, same_units: bool) -> UsedRows | None:
+    """Return what is gone of a mixture's rows by their tickets, or None if they have lost those.
+
+    At another length, the rows that the plan has left out are still to come too, as they may fit.
+    """
+    rows = done.planned if same_units else np.arange(len(done.rows))
+    tickets = done.rows.row_origins.tickets if len(done.rows) else rows
+    if tickets is None or (tickets[rows] < 0).any():
         return None
-    planned, spans = np.unique(tickets[done.planned]), done.partial_spans.copy()
-    left = tickets[np.setdiff1d(done.planned, done.gone)]
+    known, spans = np.unique(tickets[rows]), done.partial_spans.copy()
+    left = tickets[np.setdiff1d(rows, done.gone)]
     spans[:, 0] = tickets[spans[:, 0]]
-    return UsedRows(planned, ~np.isin(planned, left), spans, done.latest.serial)
+    return UsedRows(known, ~np.isin(known, left), spans, done.latest.serial)
