@@ -1,10 +1,15 @@
 """These run in an environment of their own, by `make test-vision`."""
 
+import numpy as np
 import pytest
 import torch
 from helpers import photos, same_batches
+from PIL import Image
 
 import packhorse as ph
+from packhorse.media.image_steps import RandomCrop
+from packhorse.sources.steps import StepRows
+from packhorse.sources.visit import Visit
 
 torchvision = pytest.importorskip("torchvision")
 v2 = pytest.importorskip("torchvision.transforms.v2")
@@ -42,3 +47,41 @@ def test_random_transforms_repeat_on_any_workers_and_change_with_the_epoch(folde
     with ph.Loader(batches, workers=2, executor="processes") as workers:
         assert same_batches(inline, workers.take(6))
     assert not torch.equal(inline[0]["image"], inline[3]["image"])
+
+
+@pytest.mark.parametrize("size", [(400, 533), (900, 100), (3, 2)])
+@pytest.mark.parametrize("scale", [(0.08, 1), (0.9, 1)])
+def test_crops_are_drawn_as_by_random_resized_crop(size, scale):
+    torch.manual_seed(0)
+    count, ratio, image = 4000, (3 / 4, 4 / 3), torch.empty(1, *size[::-1])
+    drawn = [v2.RandomResizedCrop.get_params(image, scale, ratio) for _ in range(count)]
+    theirs = np.array([(left, top, left + wide, top + high) for top, left, high, wide in drawn])
+    rows, source = np.arange(count), ph.from_dict({"x": [0]})._pipeline.source
+    ours = RandomCrop(("image",), (8, 8), scale, ratio, True).frames(
+        np.tile(size, (count, 1)), StepRows(source, rows, Visit(0, 0, rows))
+    )
+
+    def features(boxes):
+        wide, high = (boxes[:, 2:] - boxes[:, :2]).T
+        return [*boxes.T, wide * high, wide / high]
+
+    for mine, other in zip(features(ours.boxes), features(theirs), strict=True):
+        points = np.append(mine, other)
+        first, second = (np.sort(each).searchsorted(points, "right") for each in (mine, other))
+        # Kolmogorov and Smirnov's distance, which chance exceeds once in 10,000 times.
+        assert np.abs(first - second).max() / count < 0.05
+    assert abs(ours.flips.mean() - 0.5) < 0.03
+
+
+def test_the_recipe_for_validation_gives_what_torchvision_gives(tmp_path):
+    (tmp_path / "a").mkdir()
+    pixels = np.random.default_rng(0).integers(0, 256, (75, 50, 3), np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "a/0.png")
+    mean, std = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+    steps = torchvision.transforms
+    theirs = steps.Compose(
+        [steps.Resize(32), steps.CenterCrop(27), steps.ToTensor(), steps.Normalize(mean, std)]
+    )
+    ours = ph.read(tmp_path, size=32, fit="keep").center_crop(27).normalize(mean, std)
+    found = ph.Loader(ours.batch(1))[0]["image"][0]
+    assert (found - theirs(Image.fromarray(pixels))).abs().max() < 1.01 / 255 / min(std)

@@ -9,6 +9,7 @@ import numpy as np
 
 from packhorse.api import endings
 from packhorse.api.chain import LONGEST, Chain
+from packhorse.api.images import with_image_type
 from packhorse.api.isolation import check_packs
 from packhorse.api.stages import with_stages
 from packhorse.collate.chats import ChatCollator
@@ -98,6 +99,7 @@ class BatchOperators(Chain):
         whole_scans: bool = False,
         unique: str | Iterable[str] | None = None,
         model: Any = None,
+        dtype: Any = None,
         schedule: Mapping[int, int | Mapping[str, int]] | None = None,
     ) -> Self:
         """Group rows, windows or packs into batches of ``size`` for each rank.
@@ -120,6 +122,9 @@ class BatchOperators(Chain):
 
         ``schedule`` gives another ``"size"``, or another ``"length"`` of packs or windows, from a count
         on: ``{10**9: {"length": 8192, "size": 2}}``. It counts tokens, or rows if there is no length.
+
+        ``dtype`` is the type of images: ``"float32"``, ``"float16"``, ``"bfloat16"``, or ``"uint8"``
+        for their bytes from 0 to 255.
 
         For evaluating slices or patches, ``whole_scans`` gives all of a scan's rows to one rank.
 
@@ -151,6 +156,7 @@ class BatchOperators(Chain):
                 pipeline = _apply_limit(_with_costs(pipeline, padding.column), padding, overflow)
             pipeline = _batch_rows(pipeline, collate, labels or False, padding, pad_id, probe)
         pipeline = replace(_probe_stream(pipeline), size=size, drop_last=bool(drop_last))
+        pipeline = pipeline if dtype is None else with_image_type(pipeline, dtype)
         check_packs(pipeline, model)
         opener = pipeline.source.blocks.opener
         if opener is not None and size > 1 and not pipeline.batch_code:

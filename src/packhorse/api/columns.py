@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,11 +17,7 @@ from packhorse.sources.selected import Projected
 from packhorse.sources.steps import Derived, Step
 from packhorse.sources.table_steps import Fill, Stack
 from packhorse.util import checks
-from packhorse.util.arrays import PLAIN_MODES, TOKENS
-
-Size = int | tuple[int, int]
-Mode = Literal["RGB", "L", "RGBA", "F", "P"]
-Fit = Literal["crop", "pad", "stretch"]
+from packhorse.util.arrays import TOKENS
 
 
 class ColumnOperators(Chain):
@@ -144,36 +140,6 @@ class ColumnOperators(Chain):
         self._check_place("mask_tokens(tokenizer)", after_windows=True)
         return self._derive(masking_step(self._pipeline, tokenizer, probability, mask_token))
 
-    def images(
-        self,
-        column: str = "image",
-        *,
-        size: Size | None = None,
-        mode: Mode = "RGB",
-        fit: Fit = "crop",
-        page: int | None = None,
-        root: str | os.PathLike[str] | None = None,
-    ) -> Self:
-        """Decode a column of paths or bytes into upright Pillow images, whenever it is read.
-
-        ``size`` is a side, or a height and a width, that ``fit`` brings each image to. Relative paths
-        begin at ``root``, or else beside the file that holds them. ``mode="P"`` reads masks of class
-        ids. ``page`` chooses among the pages of a TIFF or the frames of an animation, from 0.
-        """
-        from packhorse.media.images import FITS, ImageDecoder
-
-        self._check_place("images(column)")
-        checks.one_of("mode", mode, (*PLAIN_MODES, "P"))
-        checks.one_of("fit", fit, FITS)
-        shape = None
-        if size is not None:
-            height, width = checks.sides("size", size, 2, 2**14)
-            shape = height, width
-        page = None if page is None else checks.whole("page", page, least=0)
-        return self._derive(
-            ImageDecoder((column,), _root(root), mode, shape, fit, remote=self._remote, page=page)
-        )
-
     def audio(
         self,
         column: str = "audio",
@@ -206,7 +172,13 @@ class ColumnOperators(Chain):
             )
         segments = find_segment_columns(source, column, offset, duration, end)
         probe = AudioDecoder(
-            (column,), _root(root), 1, True, bool(mono), remote=self._remote, segments=segments
+            (column,),
+            root_folder(root),
+            1,
+            True,
+            bool(mono),
+            remote=self._remote,
+            segments=segments,
         )
         return self._derive(audio_step(source, probe, rate))
 
@@ -219,7 +191,8 @@ class ColumnOperators(Chain):
         return self._with(source=Derived(self._pipeline.source, step))
 
 
-def _root(root: str | os.PathLike[str] | None) -> str | None:
+def root_folder(root: str | os.PathLike[str] | None) -> str | None:
+    """Return a ``root=`` as a full path or a URL."""
     if root is None or (isinstance(root, str) and "://" in root):
         return root
     return os.path.abspath(checks.folder("root", root))

@@ -13,7 +13,6 @@ from typing import Any, Literal, Self
 from packhorse.api import arguments, chat_options, endings
 from packhorse.api.batches import BatchOperators
 from packhorse.api.cleaning import CleaningOperators
-from packhorse.api.columns import ColumnOperators
 from packhorse.api.export import (
     FILE_FORMATS,
     ExportOperators,
@@ -21,6 +20,7 @@ from packhorse.api.export import (
     save_flow,
     save_source,
 )
+from packhorse.api.images import ImageOperators
 from packhorse.api.orders import OrderOperators
 from packhorse.api.stream import StreamOperators
 from packhorse.api.volume_operators import VolumeOperators, with_shapes
@@ -50,7 +50,7 @@ from packhorse.workers.runner import Workers
 
 class Dataset(
     CleaningOperators,
-    ColumnOperators,
+    ImageOperators,
     ExportOperators,
     OrderOperators,
     VolumeOperators,

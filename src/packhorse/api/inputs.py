@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from packhorse.api.columns import Fit, Mode, Size
 from packhorse.api.dataset import Dataset, Stream
+from packhorse.api.images import Fit, Mode, Size
 from packhorse.errors import PipelineError
 from packhorse.fitted.classes import Classes, with_ids
 from packhorse.messages import show

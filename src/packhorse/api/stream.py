@@ -12,7 +12,7 @@ import numpy as np
 
 from packhorse.api import arguments, chat_options, cleaning, endings, leaks
 from packhorse.api.batches import BatchOperators
-from packhorse.api.columns import ColumnOperators
+from packhorse.api.images import ImageOperators
 from packhorse.api.stages import keeps_other_tokens
 from packhorse.errors import PipelineError, warn
 from packhorse.fitted.classes import Classes
@@ -44,7 +44,7 @@ from packhorse.util import checks
 Overflow = Literal["split", "truncate", "drop", "error"]
 
 
-class StreamOperators(ColumnOperators, BatchOperators):
+class StreamOperators(ImageOperators, BatchOperators):
     """The operators and the iteration of ``Stream``, which is in ``dataset.py``."""
 
     _keeping_projection = ProjectedWithLate

@@ -11,6 +11,7 @@ from packhorse.collate.batch import Batch
 from packhorse.collate.padding import PaddingRule
 from packhorse.collate.shapes import ShapeProbe
 from packhorse.collate.shards import Alignment
+from packhorse.media.levels import Levels
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source
 from packhorse.sources.visit import Visit
@@ -38,6 +39,8 @@ class Collated:
     wants_filler: bool = False
     """Whether no row is left, and the worker had no other to make a filler like."""
     alignment: Alignment | None = None
+    unfinished: dict[str, Levels] | None = None
+    """The columns of images that the delivery is to convert, each with its rule."""
 
 
 class Collator(ABC):
@@ -54,6 +57,8 @@ class Collator(ABC):
     """What finds out which columns are ragged, if rows are padded."""
     labels: bool | str = False
     """The ``labels=`` of ``batch``: True to learn the tokens themselves, or the column to learn."""
+    dtype: str = "float32"
+    """The type of the numbers that images become."""
     function: Callable[[list[Any]], Any] | None = None
     """The user's ``collate=``, if that makes the batch."""
     packed_columns: tuple[str, ...] = ()

@@ -17,7 +17,7 @@ from packhorse.collate.fillers import (
     truncate_row,
     turn_into_padding,
 )
-from packhorse.collate.images import stack_alike, stack_images
+from packhorse.collate.images import stack_alike, stack_image_columns, stack_images
 from packhorse.collate.padding import PaddingRule, pad_ragged, positions_of
 from packhorse.collate.parts import pad_parts
 from packhorse.collate.shapes import ShapeProbe, settle_masks, type_blank_columns
@@ -62,6 +62,9 @@ class RowCollator(Collator):
     padding: PaddingRule = PaddingRule()  # noqa: RUF009
     images: bool = False
     """Whether Pillow images become arrays."""
+    dtype: str = "float32"
+    typed: tuple[str, ...] = ()
+    """The columns that get ``dtype`` even if a map has made arrays of their images."""
     planned: bool = False
     """Whether the batch was planned by its documents' lengths, so that they are held to them."""
     pad_id: int | None = None
@@ -72,6 +75,8 @@ class RowCollator(Collator):
     """The columns that ``tokenize`` has made, other than single texts in ``input_ids``."""
 
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
+        if self.images:
+            visit = replace(visit, deferred=True)
         if isinstance(self.labels, str) and not source.info.user_code:
             names = self.classifier_columns(source.schema.names)
             fetched: Fetched = source.read(plan.rows, names, visit)
@@ -92,7 +97,7 @@ class RowCollator(Collator):
             if has_sequences(batch.values):
                 settle_masks(shapes(), batch.values, place)
             if self.images:
-                batch.values = stack_images(batch.values, place)
+                batch.values = stack_images(batch.values, place, visit)
             return batch
         columns = dict(as_columns(source, fetched, plan.rows))
         if isinstance(self.labels, str):
@@ -103,10 +108,11 @@ class RowCollator(Collator):
             images = [image for row in columns.pop(IMAGES) for image in row]  # type: ignore[union-attr]
         values = {name: numbers_of(name, column, place) for name, column in columns.items()}
         may_vary = self._may_vary(columns, values)
-        if self.images:
-            values = stack_images(values, place)
         if isinstance(self.labels, str):
             values[LABELS] = values.pop(self.labels)
+        unfinished = None
+        if self.images:
+            unfinished = stack_image_columns(values, place, visit, self.dtype, self.typed)
         if may_vary:
             type_blank_columns(shapes(), values)
         if isinstance(self.labels, str) and isinstance(values[LABELS], list):
@@ -116,8 +122,11 @@ class RowCollator(Collator):
             )
         tokens = TOKENS in values and getattr(values[TOKENS], "ndim", 2) == 2
         if self.labels is not True and not tokens:
-            return self._pad_columns(values, place, shapes, may_vary)
+            batch = self._pad_columns(values, place, shapes, may_vary)
+            batch.unfinished = unfinished
+            return batch
         batch = self._pad_tokens(source, plan, values, shapes, may_vary)
+        batch.unfinished = unfinished
         if images is not None:  # They lie end to end, as their placeholders do.
             if batch.cut and images and not self.cuts_any:
                 raise DataError(
@@ -140,7 +149,7 @@ class RowCollator(Collator):
     @cached_property
     def _takes_arrays_as_they_are(self) -> bool:
         """Whether columns that are arrays already make the batch as they are."""
-        return self.labels is False and self.padding.column is None
+        return self.labels is False and self.padding.column is None and not self.typed
 
     def classifier_columns(self, names: list[str]) -> list[str]:
         """Return the columns that a classifier takes, and the masks of its labels."""
@@ -320,11 +329,11 @@ class RowCollator(Collator):
         real = cutting(source, Plan(visit.draws, visit.draws), visit)
         values = real.values
         if real.lengths is None or TOKENS not in values:
-            return Collated(empty_batch(values))
+            return Collated(empty_batch(values), unfinished=real.unfinished)
         images = {IMAGES: values.pop(IMAGES)[:0]} if _lie_end_to_end(values) else {}
         if not turn_into_padding(values, self._pad_id(source)):
-            return Collated(empty_batch(values) | images)
-        return Collated(values | images, np.zeros(1, np.int64))
+            return Collated(empty_batch(values) | images, unfinished=real.unfinished)
+        return Collated(values | images, np.zeros(1, np.int64), unfinished=real.unfinished)
 
     def tokens(self, source: Source, plan: Plan) -> Ints | None:
         known = has_lengths(source) and ATTENTION not in source.schema

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -19,11 +19,13 @@ from packhorse.sources.base import Source
 from packhorse.sources.block_source import BlockError
 from packhorse.sources.operators import rebased
 from packhorse.sources.visit import Trace
+from packhorse.util.buffer_pool import BufferPool
 from packhorse.workers.job import Job
 
 if TYPE_CHECKING:
     from packhorse.streams.rows import StreamRows
 
+_KEPT_BUFFERS = 4
 _FILLER_TRIES = 32
 """How many rows are tried as the model for a filler."""
 
@@ -39,13 +41,20 @@ class BatchJob(Job):
     skip: bool
     known: dict[int, Source] | None = None
     """For a stream, the datasets that its rows refer to."""
+    for_device: bool = False
+    _buffers: BufferPool = field(default_factory=partial(BufferPool, _KEPT_BUFFERS))
     _latest: "tuple[StreamRows, BatchJob] | None" = None
 
     @property
     def user_code(self) -> bool:
         return self.pipeline.batch_code
 
+    @property
+    def suits_threads(self) -> bool:
+        return self.pipeline.source.info.about.images and not self.user_code
+
     def __call__(self, item: Task, trace: Trace) -> Collated:
+        trace.buffers, trace.for_device = self._buffers, self.for_device
         if not self.generators or not trace.owns_generators:
             return self._make(item, trace)
         trace.own_generators = self.generators
@@ -94,7 +103,7 @@ class BatchJob(Job):
         return latest[1]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BatchJob, (self.pipeline, self.skip, self.known)
+        return BatchJob, (self.pipeline, self.skip, self.known, self.for_device)
 
     def _make_skipping_failures(self, item: Task, trace: Trace) -> Collated:
         """Make a batch again and again, each time without the rows that have failed."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Generator, Iterable, Iterator
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -44,6 +45,11 @@ class Delivery:
                 'NumPy arrays have no device. Leave out device= or tensors="numpy".'
             )
         self._mover = None if device is None else mover_for(device)
+        self.to_accelerator = self._mover is not None and self._mover.device.type != "cpu"
+        if pipeline.collator.dtype == "bfloat16" and tensors != "torch":
+            raise PipelineError(
+                'NumPy has no bfloat16. Leave out tensors="numpy", or use "float16".'
+            )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Delivery, self._arguments
@@ -107,6 +113,9 @@ class Delivery:
     def _finish(self, task: Task, collated: Collated, values: Any) -> Any:
         """Return the values as a batch that has its rows, its epoch and its step as attributes."""
         batch = values
+        if collated.unfinished:
+            for name, levels in collated.unfinished.items():
+                values[name] = levels.finish(sys.modules["torch"], values[name])
         if not isinstance(values, BatchFacts):
             batch = self._kind(values) if type(values) is dict else as_batch(values)
         plan = task.plan.without(collated.skipped) if collated.skipped else task.plan
@@ -175,7 +184,7 @@ class Feed:
 
     def __init__(self, runner: Runner, delivery: Delivery) -> None:
         self.runner = runner
-        self.delivery = delivery
+        self.deliver_by(delivery)
         self.reader: object = None
         """The loop that has the feed."""
         self.latest: Task | None = None
@@ -187,6 +196,11 @@ class Feed:
         self._schedule: Schedule | None = None
         self._owner = os.getpid()
         self._batches: _Batches | None = None
+
+    def deliver_by(self, delivery: Delivery) -> None:
+        """Choose the delivery, and tell the job where its batches go. No worker may be running."""
+        self.delivery = delivery
+        self.runner.job.for_device = delivery.to_accelerator
 
     def open(self, reader: object, schedule: Schedule, cursor: Cursor) -> _Batches:
         """Give the feed to a loop, and return the batches from a cursor on."""

@@ -22,7 +22,7 @@ class Mover:
 
     def __init__(self, torch: Any, device: Any) -> None:
         self._torch = torch
-        self._device = device
+        self.device = device
 
     def _on_tensors(self, function: Any, values: Any) -> Any:
         """Apply a function to each tensor of a batch. Other objects with ``to`` move themselves."""
@@ -34,13 +34,13 @@ class Mover:
                 moved = copy.copy(leaf)
                 moved.data = map_leaves(visit, leaf.data)
                 return moved
-            return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
+            return leaf.to(self.device) if callable(getattr(leaf, "to", None)) else leaf
 
         return map_leaves(visit, values)
 
     def move(self, values: Any) -> Any:
         """Return the values on the device, ready to use."""
-        return self._on_tensors(lambda tensor: tensor.to(self._device), values)
+        return self._on_tensors(lambda tensor: tensor.to(self.device), values)
 
     def stream(self, made: Iterator[_Step]) -> Generator[_Step, None, None]:
         """Yield each task and what was made for it, with its values on the device."""
@@ -52,7 +52,7 @@ class CudaMover(Mover):
     """A mover that copies the next batch to the GPU while the model works on this one."""
 
     def stream(self, made: Iterator[_Step]) -> Generator[_Step, None, None]:
-        side = self._torch.cuda.Stream(self._device)
+        side = self._torch.cuda.Stream(self.device)
         ahead = None
         while (ahead := ahead or self._stage(made, side)) is not None:
             task, collated, values, copied = ahead
@@ -62,7 +62,7 @@ class CudaMover(Mover):
                 ahead = None if task.last else self._stage(made, side)
             except Exception as error:  # It belongs to the next step.
                 failure = error
-            current = self._torch.cuda.current_stream(self._device)
+            current = self._torch.cuda.current_stream(self.device)
             current.wait_event(copied)
             # The memory came from the side stream, and must not go back before the model is done.
             for tensor in self._within(values):
@@ -84,7 +84,7 @@ class CudaMover(Mover):
 
         def send(tensor: Any) -> Any:
             pinned = tensor.pin_memory() if tensor.is_cpu else tensor
-            return pinned.to(self._device, non_blocking=True)
+            return pinned.to(self.device, non_blocking=True)
 
         for task, collated, values in made:
             with self._torch.cuda.stream(side):

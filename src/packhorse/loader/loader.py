@@ -504,7 +504,7 @@ class Controls:
         ranks = loader._ranks.with_defaults(rank, world_size, accumulate)
         if device is not None and loader._device is None:
             loader.close()
-            loader._feed.delivery = Delivery(loader._pipeline, loader._tensors, device)
+            loader._feed.deliver_by(Delivery(loader._pipeline, loader._tensors, device))
             loader._device = device
         if ranks != loader._ranks:
             loader._ranks, loader._known_schedule = ranks, None

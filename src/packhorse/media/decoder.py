@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import IO, TYPE_CHECKING, Any, ClassVar
+from typing import IO, TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from packhorse.messages import printable, show
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Column, Columns, values_of
 from packhorse.sources.steps import Step, StepRows
-from packhorse.sources.visit import Visit
+from packhorse.sources.visit import Visit, spread
 from packhorse.store import revisions
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest, stronger
@@ -26,6 +26,7 @@ from packhorse.util.hashing import digest, stronger
 if TYPE_CHECKING:
     from packhorse.io.remote.client import Remote
 
+T = TypeVar("T")
 _ROWS = 4096
 
 GENERATOR = "packhorse.generator"
@@ -71,14 +72,22 @@ class Decoder(Step):
             located, rows.generators() if self.random else (), strict=False
         ):
             row[GENERATOR] = generator
-        items = enumerate(located)
-        values = [self.decode_item(item, partial(rows.place, at), row) for at, (item, row) in items]
-        return {name: self.to_column(values)}
+
+        def value_of(at: int) -> Any:
+            return self.decode_item(located[at][0], partial(rows.place, at), located[at][1])
+
+        return {name: self.to_column(spread(rows.visit, value_of, range(len(located))))}
 
     def decode_item(self, item: Any, place: Callable[[], str], row: Mapping[str, Any] = {}) -> Any:
         """Decode a full path, a file's bytes or a decoded value. ``place`` names it in an error."""
+        return self.guarded(item, place, self._decode_or_convert, item, row)
+
+    def guarded(
+        self, item: Any, place: Callable[[], str], work: Callable[..., T], *given: Any
+    ) -> T:
+        """Return what some work on an item gives, and turn its failure into an error that names it."""
         try:
-            return self._decode_or_convert(item, row)
+            return work(*given)
         except Exception as error:  # Decoders raise every kind for a damaged file.
             if not is_rows_fault(error):
                 raise

@@ -1,24 +1,31 @@
 """Decoding images: upright, in one mode, and of one size if that is asked for."""
 
+import io
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
+import simplejpeg
 from PIL import Image, UnidentifiedImageError
 
 from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.media.decoder import Decoder
+from packhorse.media.picture import Decoded, Picture, is_put_off
 from packhorse.media.pixels import PixelFormat, convert_mode, to_class_ids
 from packhorse.messages import count
+from packhorse.sources.columns import Columns
 from packhorse.sources.schema import OBJECT, Field, Role
+from packhorse.sources.steps import StepRows
+from packhorse.sources.visit import spread
+from packhorse.util.arrays import read_only
 
 if TYPE_CHECKING:
     from packhorse.store.metadata import DatasetMetadata
 
-FITS = ("crop", "pad", "stretch")
 # Pillow would also hand a file to Ghostscript, if its first bytes asked for that.
 _FORMATS = ("JPEG", "PNG", "GIF", "BMP", "PPM", "WEBP", "TIFF", "AVIF")
 _SUBFILE, _DESCRIPTION, _ORIENTATION, _SUB_IMAGES = 254, 270, 274, 330
@@ -33,6 +40,12 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+_QUICK_MODES = (("RGB", "RGB"), ("RGB", "L"), ("L", "L"))
+"""The modes, as asked for and as stored, in which libjpeg-turbo alone gives what Pillow does."""
+_HELD_BYTES = 1 << 20
+"""A larger file is read again when it is decoded, so that a batch never holds many."""
+_TAGS = re.compile(rb"eXIf|Raw profile type|XML:com")
+"""How a PNG's chunks begin that may turn it. They may follow its pixels."""
 
 
 @dataclass(frozen=True)
@@ -62,10 +75,65 @@ class ImageDecoder(Decoder):
         size = "" if self.shape is None else f", {self.shape[0]} by {self.shape[1]} ({self.fit})"
         return f"decoded as images in {self.mode}{size}"
 
+    def __call__(self, columns: Columns, rows: StepRows) -> Columns:
+        if self.shape is not None or not rows.visit.deferred:
+            return super().__call__(columns, rows)
+        items = [item for item, _ in self.locate(columns, rows.source, rows.numbers)]
+
+        def put_off(at: int) -> Any:
+            place = partial(rows.place, at)
+            return self.guarded(items[at], place, self._picture, items[at], place)
+
+        # Headers are read under the GIL, so more threads only help while they wait for a server.
+        every = range(len(items))
+        made = spread(rows.visit, put_off, every) if self.remote else list(map(put_off, every))
+        return {self.inputs[0]: made}
+
+    def _picture(self, item: Any, place: Callable[[], str]) -> Any:
+        """Read a file's header, and return the picture that decodes the rest when it is needed."""
+        if not isinstance(item, str | bytes):
+            return self._decode_or_convert(item, {})
+        with self.open_item(item) as stream:
+            data = stream.read()
+        image = _open_image(io.BytesIO(data), self.page)
+        if image.format not in ("JPEG", "MPO") and (image.format != "PNG" or _TAGS.search(data)):
+            return self._prepare(image)
+        orientation = Image.Image.getexif(image).get(_ORIENTATION, 1)
+        size = image.size[::-1] if orientation in _SIDEWAYS else image.size
+        held = item if len(data) > _HELD_BYTES and self.remote is None else data
+        load = partial(self.guarded, item, place, self._decode_or_convert, held, {})
+        quick = None
+        if image.format != "PNG" and not self.page and (self.mode, image.mode) in _QUICK_MODES:
+            turn = orientation if orientation in _TURNS else 1
+            quick = partial(self._decode_jpeg, held, image.size, turn)
+        return Picture(self.mode, size, load, quick)
+
+    def _decode_jpeg(
+        self, item: str | bytes, size: tuple[int, int], orientation: int, spare: float
+    ) -> Decoded | None:
+        """Decode a JPEG at a half, a quarter or an eighth, if it is so many times larger than needed.
+
+        A file with any flaw gives None, and is left to Pillow, which forgives it or names it.
+        """
+        shrink = next((each for each in (8, 4, 2) if each <= spare), 1)
+        width, height = (-(-side // shrink) for side in size)
+        colours = "RGB" if self.mode == "RGB" else "GRAY"
+        try:
+            with self.open_item(item) as stream:
+                pixels = simplejpeg.decode_jpeg(
+                    stream.read(), colours, min_width=width, min_height=height, strict=True
+                )
+        except (ValueError, OSError):
+            return None
+        if pixels.shape[:2] != (height, width):
+            return None
+        return Decoded(read_only(pixels.reshape(-1)), (width, height), shrink, orientation)
+
     def decode(self, stream: IO[bytes], row: Mapping[str, Any]) -> Image.Image:
         return self._prepare(_open_image(stream, self.page))
 
     def convert_decoded(self, value: Any) -> Image.Image | None:
+        value = Picture.of(value).value() if is_put_off(value) else value  # type: ignore[union-attr]
         return self._prepare(value, draft=False).copy() if isinstance(value, Image.Image) else None
 
     def _prepare(self, image: Image.Image, draft: bool = True) -> Image.Image:

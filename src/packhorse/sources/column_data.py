@@ -21,7 +21,7 @@ from packhorse.sources.gather import runs_taker, taker
 from packhorse.sources.schema import Field, field_of
 from packhorse.store import layout, paging
 from packhorse.store.types import holds_ids, is_list, keeps_type
-from packhorse.store.values import JSON, is_json, to_python
+from packhorse.store.values import IMAGE, JSON, is_json, raw_images, to_python
 from packhorse.util.arrays import MOST_AXES, TOKENS, Array, Ints, Ragged, is_array, read_only
 from packhorse.util.hashing import ALL_BYTES, WHOLE_BYTES, digest_array
 
@@ -75,6 +75,10 @@ class ColumnData(ABC):
     @abstractmethod
     def take(self, rows: Ints) -> Column:
         """Copy some rows."""
+
+    def take_deferred(self, rows: Ints) -> Column:
+        """Return some rows as ``take`` does, but stored images as views of their bytes."""
+        return self.take(rows)
 
     @property
     def taker(self) -> Callable[[Ints], Column]:
@@ -193,6 +197,13 @@ class ArrowColumn(ColumnData):
                 None if value is None else np.array(value, dtype)[()] for value in values
             )
         return NullableValues(values, dtype)
+
+    def take_deferred(self, rows: Ints) -> Column:
+        if self._array.type != IMAGE or self._array.null_count:
+            return self.take(rows)
+        if paging.needs_prefetch():
+            _prefetch_pages(self._checked, rows, rows + 1)
+        return NonNumericValues(raw_images(self._checked, rows))
 
     @cached_property
     def _number_type(self) -> np.dtype[Any] | None:

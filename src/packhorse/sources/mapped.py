@@ -156,7 +156,7 @@ class Mapped(UserCode, Operator):
         return found
 
     def _fetch(self, rows: Ints, visit: Visit) -> Fetched:
-        given = self.inner.fetch(rows, visit)
+        given = self.inner.fetch(rows, replace(visit, deferred=False) if visit.deferred else visit)
         if not count_of(given):
             return given
         batched = self._call.batched

@@ -3,6 +3,7 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import filterfalse
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
@@ -62,6 +63,8 @@ class Step(ABC):
     inputs: tuple[str, ...]
     decodes: ClassVar[bool] = False
     """Whether it makes values of paths or names, and so is left out of an ``undecoded`` visit."""
+    defers: ClassVar[bool] = False
+    """Whether it takes and gives images that are yet to be made, as a ``deferred`` visit does."""
     keeps_lengths: ClassVar[bool] = False
     """Whether each output is as long as the token ids were. Only such a step may change those."""
 
@@ -86,6 +89,10 @@ class Step(ABC):
     @abstractmethod
     def __call__(self, columns: Columns, rows: StepRows) -> Columns:
         """Make the outputs from the inputs of some rows."""
+
+    def finish(self, columns: Columns, visit: Visit) -> Columns:
+        """If it ``defers``, make the images in some columns for a reader who does not."""
+        return columns
 
     @abstractmethod
     def output(self, given: Field) -> Field:
@@ -154,17 +161,19 @@ class Derived(Operator):
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         step = self.step
         untouched = columns is not None and self._touched.isdisjoint(columns)
-        if untouched or (visit.undecoded and step.decodes):
+        if untouched or (visit.undecoded and (step.decodes or step.defers)):
             return self.inner.read(rows, columns, visit)
         wanted = dict.fromkeys([*(columns or ()), *step.consulted])
         kept = [name for name in wanted if name not in self._touched]
-        found = self.inner.read(rows, None if columns is None else [*kept, *step.inputs], visit)
+        below = replace(visit, deferred=True) if step.defers else visit
+        found = self.inner.read(rows, None if columns is None else [*kept, *step.inputs], below)
         names = columns or self._renamed(list(found))
         if not count_of(found):
             return {name: [] for name in names}
         given = {name: found[name] for name in (*step.inputs, *step.consulted)}
         found |= step(given, StepRows(self.inner, rows, visit))
-        return {name: found[name] for name in names}
+        found = {name: found[name] for name in names}
+        return step.finish(found, visit) if step.defers and not visit.deferred else found
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         return self.read(rows, None, visit)

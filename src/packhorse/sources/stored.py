@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from packhorse.errors import StoreError, warn
@@ -21,7 +22,7 @@ from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.column_data import ArrowColumn, ColumnData
 from packhorse.sources.provenance import Index
 from packhorse.sources.root import Root
-from packhorse.sources.schema import Schema
+from packhorse.sources.schema import Field, Role, Schema
 from packhorse.sources.table import ColumnarSource
 from packhorse.sources.trials import run_trial
 from packhorse.sources.watch import Watch
@@ -114,7 +115,14 @@ class StoreSource(ManifestSource, ColumnarSource):
     @cached_property
     def schema(self) -> Schema:
         fields = (arrow_field(each) for each in self.store.schema if each.name not in ORIGIN)
-        return Schema.of(fields, self._about)
+        return Schema.of(map(self._with_mask_role, fields), self._about)
+
+    def _with_mask_role(self, field: Field) -> Field:
+        """Tell masks from other images, which only their mode does."""
+        if field.role is not Role.IMAGE or not len(self):
+            return field
+        (first,) = self.column_data(field.name).take_deferred(np.arange(1))  # type: ignore[misc]
+        return replace(field, role=Role.MASK) if getattr(first, "mode", "") in ("P", "I") else field
 
     @property
     def stored_names(self) -> list[str]:

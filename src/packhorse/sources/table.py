@@ -34,9 +34,13 @@ class ColumnarSource(Root):
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
         if columns is None:
             return self.fetch(rows, visit)
+        if visit.deferred:
+            return {name: self.column_data(name).take_deferred(rows) for name in columns}
         return {name: self.column_data(name).take(rows) for name in columns}
 
     def fetch(self, rows: Ints, visit: Visit) -> Columns:
+        if visit.deferred:
+            return self.read(rows, self.schema.names, visit)
         found = {}
         for name, take in self._takers:
             found[name] = take(rows)

@@ -1,12 +1,13 @@
 """What a read is told beside its rows: which visit of them it is, and which worker makes it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from packhorse.util.arrays import Ints
+from packhorse.util.buffer_pool import BufferPool
 
 
 @dataclass(slots=True)
@@ -32,6 +33,12 @@ class Trace:
     guard: Any = None
     """A lock to hold in the user's code, and the seconds spent waiting for it."""
     queued: float = 0.0
+    share: Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]] | None = None
+    """On a worker thread, the function behind ``spread``."""
+    buffers: BufferPool | None = None
+    """The memory that earlier batches of images have left."""
+    for_device: bool = False
+    """Whether the batch goes to an accelerator, which converts its pixels itself."""
 
     def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a function of the user's in the lock that this thread must hold to call it, if any."""
@@ -68,3 +75,15 @@ class Visit:
     """Whether the reader wants a scan's voxels in their stored type."""
     for_map: bool = False
     """Whether the reader is a map, and so may see the source's ``map_only_column``."""
+    deferred: bool = False
+    """Whether the reader also takes images that are yet to be made: a ``Picture`` or a ``RawImage``."""
+
+
+def spread(visit: Visit, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    """Return a function's result for each item, with the help of any worker threads that are idle.
+
+    It is for the library's own slow work outside the GIL, such as decoding. So a few large batches
+    under way keep all cores busy.
+    """
+    share = None if visit.trace is None else visit.trace.share
+    return list(map(function, items)) if share is None else share(function, items)

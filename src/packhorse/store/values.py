@@ -18,13 +18,15 @@ from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.messages import listing, show
 from packhorse.util.arrays import (
-    GREYS,
     Array,
+    Ints,
     Ragged,
+    RawImage,
     as_numpy,
     is_array,
     is_plain_image,
     offsets_of,
+    read_only,
 )
 
 JSON = pa.json_(pa.large_string())
@@ -77,21 +79,28 @@ def as_json(values: Sequence[Any]) -> pa.Array:
 
 def to_python(array: pa.Array) -> list[Any]:
     """Return the values of an array as the Python objects that they were made from."""
+    if array.type == IMAGE and len(array):
+        return [each.to_pillow() for each in raw_images(array, np.arange(len(array)))]
     values: list[Any] = array.to_pylist()
     if array.type == JSON:
         try:
             return [None if text is None else json.loads(text) for text in values]
         except RecursionError:  # It was parsed with fewer calls under way, or a higher limit.
             raise _too_deep() from None
-    if array.type == IMAGE:
-        from PIL import Image
-
-        parts = (tuple(value.values()) for value in values)
-        values = [Image.frombytes(mode, (wide, high), data) for mode, wide, high, data in parts]
-        for image in values:
-            if image.mode == "P":
-                image.putpalette(GREYS)
     return values
+
+
+def raw_images(array: pa.Array, rows: Ints) -> list[RawImage]:
+    """Return some rows of an array of images, as views of their bytes."""
+    # From a buffer, since converting an array would have Arrow import pandas.
+    index = pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.copy())])
+    modes, widths, heights = (array.field(at).take(index).to_pylist() for at in range(3))
+    pixels = array.field(3)
+    _, ends, data = pixels.buffers()
+    offsets = np.frombuffer(ends, np.int64)[pixels.offset :]
+    data = read_only(np.frombuffer(data or b"", np.uint8))
+    spans = map(slice, offsets[rows].tolist(), offsets[rows + 1].tolist())
+    return list(map(RawImage, modes, widths, heights, map(data.__getitem__, spans)))
 
 
 def _too_deep() -> DataError:

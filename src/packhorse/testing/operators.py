@@ -6,6 +6,7 @@ import struct
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, compress, product
 from pathlib import Path
 from typing import Any
@@ -330,6 +331,20 @@ def _images(case: Case) -> None:
         case.change_rows(data, lambda row: row | {name: [[0, 255]]})
 
 
+def _on_images(method: str, arguments: tuple[int, ...], pixels: list[Any], case: Case) -> None:
+    """Call a method on a white image of two pixels, and expect some pixels of it."""
+    if name := _with_column(case, b"P5 2 1 255 \xff\xff"):
+        data = getattr(case.data.images(name, mode="L"), method)(*arguments, columns=name)
+        data = data.map(lambda row: {name: np.array(row[name])})
+        if not data._pipeline.source.info.random:
+            case.change_rows(data, lambda row: row | {name: pixels})
+        else:  # Later operators may cache the rows.
+            expect(
+                all(row[name].tolist() == pixels for row in data), "A crop has changed a colour."
+            )
+            case.data = case.data.remove_columns(name)
+
+
 def _audio(case: Case) -> None:
     sound = struct.pack(">4s5I2h", b".snd", 24, 4, 3, 8000, 1, 2**14, -(2**13))
     if importlib.util.find_spec("soundfile") and (name := _with_column(case, sound)):
@@ -437,6 +452,10 @@ ROW_OPERATORS: dict[str, Callable[[Case], None]] = {
     "decontaminate": _decontaminate,
     "apply": _apply,
     "images": _images,
+    "random_crop": partial(_on_images, "random_crop", (1,), [[255]]),
+    "resize": partial(_on_images, "resize", (1,), [[255]]),
+    "center_crop": partial(_on_images, "center_crop", (1,), [[255]]),
+    "normalize": partial(_on_images, "normalize", (0, 2), [[[0.5, 0.5]]]),
     "audio": _audio,
     "stream": _stream,
     "repeat": _repeat,

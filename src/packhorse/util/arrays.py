@@ -26,6 +26,24 @@ GREYS = [level for level in range(256) for _ in "RGB"]
 """The palette of an image of class ids, in which each id is its own grey."""
 
 
+class RawImage:
+    """An image as a store holds it, whose ``pixels`` are a flat view of its bytes."""
+
+    __slots__ = ("height", "mode", "pixels", "width")
+
+    def __init__(self, mode: str, width: int, height: int, pixels: Array) -> None:
+        self.mode, self.width, self.height, self.pixels = mode, width, height, pixels
+
+    def to_pillow(self) -> Any:
+        """Return a copy as a Pillow image."""
+        from PIL import Image
+
+        image = Image.frombytes(self.mode, (self.width, self.height), self.pixels.data)
+        if self.mode == "P":
+            image.putpalette(GREYS)
+        return image
+
+
 def is_mask(image: Any) -> bool:
     """Return whether a value is a Pillow image of whole numbers that stand for no colours."""
     mode = getattr(image, "mode", None)

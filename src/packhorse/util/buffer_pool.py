@@ -23,14 +23,18 @@ _current: ContextVar["BufferPool | None"] = ContextVar("buffer_pool", default=No
 
 
 class BufferPool:
-    """Large buffers of which no view is left. They are freed with the pool, and never pickled."""
+    """Large buffers of which no view is left. They are freed with the pool, and never pickled.
 
-    def __init__(self) -> None:
+    It keeps the ``most`` that came back first.
+    """
+
+    def __init__(self, most: int = 2**62) -> None:
+        self._most = most
         self._free: list[Array] = []
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BufferPool, ()
+        return BufferPool, (self._most,)
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
@@ -40,6 +44,13 @@ class BufferPool:
             yield
         finally:
             _current.reset(token)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Make an array as ``np.empty`` does, in one of the buffers if it is large."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        return (
+            np.empty(shape, dtype) if size < _SMALL else np.ndarray(shape, dtype, self._take(size))
+        )
 
     def _take(self, size: int) -> Array:
         """Return bytes that go back to the pool when their last view is gone."""
@@ -58,13 +69,11 @@ class BufferPool:
 
 def _give_back(owner: weakref.ref[BufferPool], buffer: Array) -> None:
     """Return a buffer to its pool, with no lock: the garbage collector may run under that lock."""
-    if (pool := owner()) is not None:
+    if (pool := owner()) is not None and len(pool._free) < pool._most:
         pool._free.append(buffer)
 
 
 def empty(shape: tuple[int, ...], dtype: Any = np.uint8) -> Array:
     """Make an array as ``np.empty`` does, but in a buffer of the active pool if there is one."""
-    pool, size = _current.get(), math.prod(shape) * np.dtype(dtype).itemsize
-    if pool is None or size < _SMALL:
-        return np.empty(shape, dtype)
-    return np.ndarray(shape, dtype, pool._take(size))
+    pool = _current.get()
+    return np.empty(shape, dtype) if pool is None else pool.empty(shape, dtype)

@@ -21,11 +21,18 @@ class Job(ABC):
 
     remedy = 'pass workers=0, or executor="threads" if the code is thread-safe'
     """What else to do if processes can't run it."""
+    for_device = False
+    """Whether the results go to an accelerator."""
 
     @property
     @abstractmethod
     def user_code(self) -> bool:
         """Whether the job runs code of the user's, which may not be safe on threads."""
+
+    @property
+    def suits_threads(self) -> bool:
+        """Whether its work is outside the GIL, so that threads pay however large its results are."""
+        return False
 
     @property
     def repeatable(self) -> bool:

@@ -232,7 +232,8 @@ class Runner:
     def _consider_workers(self, item: Any, result: Any) -> None:
         """Start workers if the tuner wants any, and have them repeat an item of the user's code."""
         self._result_bytes = size_of(self.job.comparable_part(result))
-        if workers := self._tuner.choose(self._result_bytes, self._cores):
+        copied = 0 if self.job.suits_threads else self._result_bytes
+        if workers := self._tuner.choose(copied, self._cores):
             self._start(workers)
             if self._pool is not None and self.job.user_code:
                 try:

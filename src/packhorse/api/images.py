@@ -1,0 +1,204 @@
+"""The operators that decode, crop, resize and normalise images."""
+
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from packhorse.api.columns import ColumnOperators, root_folder
+from packhorse.collate.rows import RowCollator
+from packhorse.errors import PipelineError
+from packhorse.media.levels import DTYPES, Levels
+from packhorse.messages import listing, show
+from packhorse.pipeline import Pipeline
+from packhorse.sources.schema import OBJECT, Role
+from packhorse.util import checks
+from packhorse.util.arrays import PLAIN_MODES
+
+Size = int | tuple[int, int]
+Mode = Literal["RGB", "L", "RGBA", "F", "P"]
+Fit = Literal["crop", "pad", "stretch", "keep"]
+Names = str | Iterable[str] | None
+FITS = ("crop", "pad", "stretch", "keep")
+
+
+class ImageOperators(ColumnOperators):
+    """The operators on images. They are lazy, and a batch does the work of them all in one go."""
+
+    def images(
+        self,
+        column: str = "image",
+        *,
+        size: Size | None = None,
+        mode: Mode = "RGB",
+        fit: Fit = "crop",
+        page: int | None = None,
+        root: str | os.PathLike[str] | None = None,
+    ) -> Self:
+        """Decode a column of paths or bytes into upright Pillow images, whenever it is read.
+
+        ``size`` is a side, or a height and a width, that ``fit`` brings each image to, as in
+        ``resize``. Relative paths begin at ``root``, or else beside the file that holds them.
+        ``mode="P"`` reads masks of class ids. ``page`` chooses among the pages of a TIFF or the frames
+        of an animation, from 0.
+        """
+        from packhorse.media.images import ImageDecoder
+
+        self._check_place("images(column)")
+        checks.one_of("mode", mode, (*PLAIN_MODES, "P"))
+        checks.one_of("fit", fit, FITS)
+        if mode == "P" and "random crop" in self._pipeline.source.info.random:
+            raise PipelineError(
+                f"The masks in {show(column)} would not follow the crop. Decode them before "
+                ".random_crop()."
+            )
+        if size is not None and fit == "keep":
+            whole = self.images(column, mode=mode, page=page, root=root)
+            return whole.resize(size, fit=fit, columns=column)
+        shape = None if size is None else _shape(size)
+        page = None if page is None else checks.whole("page", page, least=0)
+        return self._derive(
+            ImageDecoder(
+                (column,), root_folder(root), mode, shape, fit, remote=self._remote, page=page
+            )
+        )
+
+    def random_crop(
+        self,
+        size: Size,
+        *,
+        scale: tuple[float, float] = (0.08, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        flip: bool = False,
+        columns: Names = None,
+    ) -> Self:
+        """Take another part of each image at each visit, and resize it to ``size``.
+
+        The part has a share ``scale`` of the area, and a ``ratio`` of width to height, drawn as by
+        torchvision's ``RandomResizedCrop``. With ``flip``, half of the images are mirrored. All of a
+        row's images and masks get the same crop, unless ``columns`` names some.
+        """
+        from packhorse.media.image_steps import RandomCrop
+
+        names = self._image_columns("random_crop(size)", columns, Role.IMAGE, Role.MASK)
+        ranges = _range("scale", scale, 1), _range("ratio", ratio, math.inf)
+        return self._derive(RandomCrop(names, _shape(size), *ranges, bool(flip)))
+
+    def resize(
+        self, size: Size, *, fit: Fit = "crop", ignore: int = 0, columns: Names = None
+    ) -> Self:
+        """Bring each image, with its masks, to ``size``: a side, or a height and a width.
+
+        ``fit="crop"`` takes the centre, ``"pad"`` adds black borders, and ``"stretch"`` changes the
+        shape. ``"keep"`` keeps the shape and all of the image, so that the shorter side is ``size``.
+        The borders of a mask get the id ``ignore``.
+        """
+        from packhorse.media.image_steps import Resize
+
+        names = self._image_columns("resize(size)", columns, Role.IMAGE, Role.MASK)
+        checks.one_of("fit", fit, FITS)
+        return self._derive(Resize(names, _shape(size), fit, border=_class_id(ignore)))
+
+    def center_crop(self, size: Size, *, ignore: int = 0, columns: Names = None) -> Self:
+        """Cut ``size`` pixels out of the centre of each image and its masks, without resizing.
+
+        A side that is too short gets black borders, which in a mask have the id ``ignore``.
+        """
+        from packhorse.media.image_steps import CenterCrop
+
+        names = self._image_columns("center_crop(size)", columns, Role.IMAGE, Role.MASK)
+        return self._derive(CenterCrop(names, _shape(size), border=_class_id(ignore)))
+
+    def normalize(
+        self, mean: float | Sequence[float], std: float | Sequence[float], *, columns: Names = None
+    ) -> Self:
+        """Scale images from 0 to 1, subtract ``mean`` and divide by ``std``, for each channel or all.
+
+        A row then holds float32, channels by height by width. Masks stay as they are.
+        """
+        from packhorse.media.image_steps import Normalize
+
+        names = self._image_columns("normalize(mean, std)", columns, Role.IMAGE)
+        means, spreads = _numbers("mean", mean), _numbers("std", std)
+        if len({len(means), len(spreads)} - {1}) > 1 or min(spreads) <= 0:
+            raise PipelineError(
+                "normalize takes a mean and a std above 0, for all channels or for each; found "
+                f"{show(mean)} and {show(std)}."
+            )
+        if max(means) > 1 < max(spreads):
+            raise PipelineError(
+                f"Pixels go from 0 to 1 when they are normalized, and the mean is {show(mean)}. Divide "
+                "mean and std by 255."
+            )
+        both = np.broadcast_arrays(means, spreads)
+        return self._derive(Normalize(names, Levels(*(tuple(each.tolist()) for each in both))))  # type: ignore[arg-type]
+
+    def _image_columns(self, call: str, columns: Names, *roles: Role) -> tuple[str, ...]:
+        """Return the columns that a call is for: those that are named, or all that have some roles."""
+        self._check_place(call)
+        schema, name = self._pipeline.source.schema, call.partition("(")[0]
+        names = schema.having(*roles) if columns is None else self._check_columns(columns)
+        if not names or (columns is None and not schema.having(Role.IMAGE)):
+            raise PipelineError(
+                f".{name}() needs a column of images, and there is none among {listing(schema.names)}. "
+                "Decode paths or bytes with .images(column) first."
+            )
+        for each in map(schema.__getitem__, names):
+            if each.ndim is not None and (each.dtype, each.ndim) != (OBJECT, 2):
+                raise PipelineError(
+                    f".{name}() takes Pillow images, and {show(each.name)} holds none. Decode with "
+                    ".images(), then crop or resize, then normalize, before any map that makes tensors."
+                )
+        return tuple(names)
+
+
+def with_image_type(pipeline: Pipeline, dtype: Any) -> Pipeline:
+    """Return a batched pipeline whose images get a type, which is a name or one of torch or NumPy."""
+    name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    checks.one_of("dtype", name, DTYPES)
+    schema, collator = pipeline.source.schema, pipeline.collator
+    typed = tuple(schema.having(Role.IMAGE))
+    if not typed or not isinstance(collator, RowCollator):
+        raise PipelineError(
+            "dtype= is for a column of images that .batch() stacks itself, and there is none. Leave it "
+            "out, and convert the batch in your loop."
+        )
+    if name == "uint8" and any(schema[each].dtype == np.float32 for each in typed):
+        raise PipelineError(
+            'Normalized images don\'t fit dtype="uint8", so leave it out. With device= on the Loader, '
+            "they still reach the device as bytes."
+        )
+    return replace(pipeline, collator=replace(collator, images=True, dtype=name, typed=typed))
+
+
+def _shape(size: Size) -> tuple[int, int]:
+    height, width = checks.sides("size", size, 2, 2**14)
+    return height, width
+
+
+def _class_id(ignore: int) -> int:
+    return checks.whole("ignore", ignore, least=-(2**31), most=2**31 - 1)
+
+
+def _numbers(name: str, given: Any) -> list[float]:
+    """Return one finite number, or several, as a list."""
+    try:
+        numbers = np.asarray(given, np.float64).reshape(-1)
+    except (TypeError, ValueError):
+        numbers = np.empty(0)
+    if not len(numbers) or not np.isfinite(numbers).all():
+        raise PipelineError(f"{name} must be numbers, found {show(given)}.")
+    return list(numbers.tolist())
+
+
+def _range(name: str, given: Any, most: float) -> tuple[float, float]:
+    ends = _numbers(name, given)
+    if len(ends) != 2 or not 0 < ends[0] <= ends[1] <= most:
+        upper = "" if most == math.inf else f" and at most {most}"
+        raise PipelineError(
+            f"{name} must be a least and a most, both above 0{upper}; found {show(given)}."
+        )
+    return ends[0], ends[1]

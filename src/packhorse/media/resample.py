@@ -1,0 +1,113 @@
+"""The kernel that crops, resizes, flips and converts one image straight into its place in a batch.
+
+It filters as Pillow's bilinear resize does: with a triangle that widens when the image shrinks, across
+and then down, in whole numbers. So the pixels are the same on every machine. They are within 1 of
+Pillow's, which may round between its two passes in the other order.
+"""
+
+import numpy as np
+
+from packhorse.util.arrays import Array
+from packhorse.util.jit import kernel
+
+_BITS = 22
+"""The binary places of a weight. A sum of weighted bytes then fits in 31 bits."""
+_HALF = 1 << _BITS - 1
+
+
+@kernel
+def resample(
+    pixels: Array,
+    layout: tuple[int, int, int, int, int],
+    box: tuple[float, float, float, float],
+    flip: bool,
+    levels: Array,
+    out: Array,
+) -> None:
+    """Fill ``out``, which is channels by height by width, with the part ``box`` of an image.
+
+    ``pixels`` is flat. ``layout`` has the image's width and height, where its first pixel is, and the
+    steps to the next pixel and the next row, which may be negative. A byte ``b`` of channel ``c``
+    becomes ``levels[c, b]``.
+    """
+    width, height, origin, across, down = layout
+    channels, rows, columns = out.shape
+    if min(width, height, rows, columns) < 1 or channels > 4 or levels.shape != (channels, 256):
+        raise ValueError("the image is empty, or has other channels than its batch")
+    least = origin + min(0, (width - 1) * across) + min(0, (height - 1) * down)
+    most = origin + max(0, (width - 1) * across) + max(0, (height - 1) * down)
+    if least < 0 or most + channels > len(pixels):
+        raise ValueError("the image has fewer bytes than its size needs")
+
+    def filters(
+        size: int, start: float, stop: float, count: int, mirrored: bool
+    ) -> "tuple[Array, Array]":
+        """Return the first pixel that each output is made from, and the weights from there on."""
+        begin = np.float64(np.float32(start))
+        scale = np.float64(np.float32(stop) - np.float32(start)) / count
+        reach = max(scale, 1.0)
+        firsts = np.empty(count, np.int64)
+        weights = np.zeros((2 * int(np.ceil(reach)) + 1, count), np.int32)
+        shares, taps = np.empty(len(weights)), 1
+        for at in range(count):
+            centre, to = begin + (at + 0.5) * scale, count - 1 - at if mirrored else at
+            low = min(max(int(centre - reach + 0.5), 0), size - 1)
+            high = min(max(int(centre + reach + 0.5), low + 1), size, low + len(weights))
+            total = 0.0
+            for tap in range(high - low):
+                shares[tap] = max(0.0, 1.0 - abs((tap + low - centre + 0.5) * (1.0 / reach)))
+                total += shares[tap]
+            firsts[to] = low
+            for tap in range(high - low):
+                if shares[tap]:
+                    weights[tap, to] = int(0.5 + shares[tap] / total * (1 << _BITS))
+                    taps = max(taps, tap + 1)
+        return firsts, weights[:taps]
+
+    lefts, x_weights = filters(width, box[0], box[2], columns, flip)
+    tops, y_weights = filters(height, box[1], box[3], rows, False)
+    left, top = int(lefts.min()), int(tops.min())
+    span = min(int(lefts.max()) + len(x_weights), width) - left
+    depth = min(int(tops.max()) + len(y_weights), height) - top
+    starts = (lefts - left).astype(np.uint32)  # Numba would check a signed index for wrapping.
+
+    # A pixel's channels share one word, so that one lookup fetches them all.
+    line, taken = np.zeros(span + len(x_weights), np.uint32), np.empty(columns, np.uint32)
+    sums = np.empty(channels * columns, np.int32)
+    narrowed = np.empty((depth, channels * columns), np.uint8)
+    for y in range(depth):
+        first = origin + (top + y) * down + left * across
+        if channels == 3 and across == 3:
+            run = pixels[first : first + 3 * span]
+            for x in range(span):
+                line[x] = run[3 * x] | run[3 * x + 1] << 8 | run[3 * x + 2] << 16
+        else:
+            line[:span] = 0
+            for channel in range(channels):
+                for x in range(span):
+                    line[x] |= pixels[np.uint64(first + x * across + channel)] << 8 * channel
+        sums[:] = _HALF
+        for tap in range(len(x_weights)):
+            shifted, weight = line[tap:], x_weights[tap]
+            for x in range(columns):
+                taken[x] = shifted[starts[x]]
+            for channel in range(channels):
+                plane, shift = sums[channel * columns :], np.uint32(8 * channel)
+                for x in range(columns):
+                    plane[x] += (np.uint32(taken[x] >> shift) & 255) * weight[x]
+        made = narrowed[y]
+        for x in range(len(sums)):
+            made[x] = sums[x] >> _BITS
+
+    for y in range(rows):
+        sums[:] = _HALF
+        for tap in range(len(y_weights)):
+            share = y_weights[tap, y]
+            if share:
+                made = narrowed[tops[y] - top + tap]
+                for x in range(len(sums)):
+                    sums[x] += made[x] * share
+        for channel in range(channels):
+            plane, table, target = sums[channel * columns :], levels[channel], out[channel, y]
+            for x in range(columns):
+                target[x] = table[np.uint8(plane[x] >> _BITS)]
