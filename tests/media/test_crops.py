@@ -57,13 +57,13 @@ def by_pillow(image, frame):
 @pytest.fixture
 def frames(monkeypatch):
     """The frames that the latest read has drawn."""
-    seen, each = [], image_steps.Framings.each
+    seen, each = [], image_steps.Viewports.each
 
     def noting(self, border):
         seen[:] = each(self, border)
         return seen
 
-    monkeypatch.setattr(image_steps.Framings, "each", noting)
+    monkeypatch.setattr(image_steps.Viewports, "each", noting)
     return seen
 
 
@@ -194,7 +194,7 @@ def test_each_visit_has_its_own_crop_on_any_workers_and_ranks():
     assert len({image.tobytes() for batch in first + second for image in batch["image"]}) == 24
     assert same_batches(first, loader(data.batch(3), workers=3))
     begun = loader(data.batch(3))
-    next(iter(begun))
+    list(begun.take(1))
     (resumed := loader(data.batch(3), rank=1, world_size=3)).load_state_dict(begun.state_dict())
     crops = {
         row: image for each in first for row, image in zip(each.rows, each["image"], strict=True)

@@ -11,7 +11,7 @@ import numpy as np
 from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.media.levels import Levels
-from packhorse.media.picture import Framing, Picture, finished
+from packhorse.media.picture import Picture, Viewport, finished
 from packhorse.messages import count, show
 from packhorse.plan.keys import words_at
 from packhorse.sources.base import Source
@@ -28,8 +28,8 @@ _TRIES = 10
 """How often a crop is drawn that does not fit, before the centre is taken, as in torchvision."""
 
 
-class Framings(NamedTuple):
-    """The ``Framing`` of each of some rows, as arrays with x before y."""
+class Viewports(NamedTuple):
+    """The ``Viewport`` of each of some rows, as arrays with x before y."""
 
     boxes: Array
     sizes: Ints
@@ -41,14 +41,14 @@ class Framings(NamedTuple):
         """Where each resized part begins on its canvas."""
         return (self.canvases - self.sizes) // 2
 
-    def each(self, border: int) -> list[Framing]:
+    def each(self, border: int) -> list[Viewport]:
         """Return the frame of each row."""
         boxes = map(tuple, self.boxes.astype(np.float64).tolist())
         sizes, canvases, corners = (
             map(tuple, pairs.tolist()) for pairs in (self.sizes, self.canvases, self.corners)
         )
         borders = [border] * len(self.boxes)
-        return list(map(Framing, boxes, sizes, self.flips.tolist(), canvases, corners, borders))
+        return list(map(Viewport, boxes, sizes, self.flips.tolist(), canvases, corners, borders))
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Reframe(ImageStep):
     """The class id of the borders that are added to a mask."""
 
     @abstractmethod
-    def frames(self, sizes: Ints, rows: StepRows) -> Framings:
+    def frames(self, sizes: Ints, rows: StepRows) -> Viewports:
         """Choose the frames of some rows, given the width and the height of each."""
 
     def __call__(self, columns: Columns, rows: StepRows) -> Columns:
@@ -111,10 +111,12 @@ class Reframe(ImageStep):
             )
         return np.asarray(sizes[0])
 
-    def _uniform(self, boxes: Array, flips: Array | None = None) -> Framings:
+    def _uniform(self, boxes: Array, flips: Array | None = None) -> Viewports:
         """Return the frames in which some boxes fill the whole shape."""
         sizes = np.tile(self.shape[::-1], (len(boxes), 1))
-        return Framings(boxes, sizes, np.zeros(len(boxes), bool) if flips is None else flips, sizes)
+        return Viewports(
+            boxes, sizes, np.zeros(len(boxes), bool) if flips is None else flips, sizes
+        )
 
     def output(self, given: Field) -> Field:
         return Field(given.name, given.role, OBJECT, 2)
@@ -135,7 +137,7 @@ class RandomCrop(Reframe):
     def random(self) -> str:
         return "random crop"
 
-    def frames(self, sizes: Ints, rows: StepRows) -> Framings:
+    def frames(self, sizes: Ints, rows: StepRows) -> Viewports:
         draws, numbers = rows.visit.draws, 2 * _TRIES + 3
         if len(draws) != len(sizes):  # A map has changed the number of rows.
             draws = (draws[:1] << 24) + np.arange(len(sizes))
@@ -166,7 +168,7 @@ class RandomCrop(Reframe):
 class CenterCrop(Reframe):
     """Cut out the centre as it is. A side that is too short gets borders."""
 
-    def frames(self, sizes: Ints, rows: StepRows) -> Framings:
+    def frames(self, sizes: Ints, rows: StepRows) -> Viewports:
         parts = np.minimum(sizes, self.shape[::-1])
         corners = np.rint((sizes - parts) / 2)
         return self._uniform(np.hstack([corners, corners + parts]))._replace(sizes=parts)
@@ -184,7 +186,7 @@ class Resize(Reframe):
 
     fit: str
 
-    def frames(self, sizes: Ints, rows: StepRows) -> Framings:
+    def frames(self, sizes: Ints, rows: StepRows) -> Viewports:
         scales, whole = self.shape[::-1] / sizes, self._uniform(np.hstack([0 * sizes, sizes]))
         if self.fit == "stretch":
             return whole

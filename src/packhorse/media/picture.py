@@ -25,7 +25,7 @@ _TURNS = {2: "x", 3: "xy", 4: "y", 5: "t", 6: "tx", 7: "txy", 8: "ty"}
 """For each EXIF orientation: whether the stored image is transposed, and then mirrored in x or y."""
 
 
-class Framing(NamedTuple):
+class Viewport(NamedTuple):
     """How one image is made from another: its part ``box`` is resized to ``size``, and may be flipped.
 
     That lies at ``corner`` on a ``canvas``, whose borders are black, or in a mask have ``border``.
@@ -59,7 +59,7 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
     loaded_size: Size
     load: Callable[[], Image.Image]
     quick: Callable[[float], Decoded | None] | None = None
-    frame: Framing | None = None
+    frame: Viewport | None = None
     levels: Levels | None = None
     """The normalising that is asked for, after which a row holds an array."""
 
@@ -88,7 +88,7 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
         """The number of its channels."""
         return _CHANNELS.get(self.mode, 1)
 
-    def framed(self, frame: Framing) -> "Picture":
+    def framed(self, frame: Viewport) -> "Picture":
         """Return the picture in a frame. One that it has already is applied first."""
         if self.frame is None:
             return Picture(self.mode, self.loaded_size, self.load, self.quick, frame)
