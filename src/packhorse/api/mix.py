@@ -241,6 +241,16 @@ def _merge_metadata(flows: Mapping[str, Flow]) -> DatasetMetadata:
         raise PipelineError(
             "The sources' images must be for one processor, with the same settings."
         )
+    boxes = next(iter(abouts.values())).boxes
+    if any(about.boxes != boxes for about in abouts.values()):
+        kinds = (
+            f"{name}: {' + '.join(n for k, v in about.boxes.items() for n in (k, *v)) or 'none'}"
+            for name, about in abouts.items()
+        )
+        raise PipelineError(
+            f"The sources must have the same columns of boxes, found {listing(kinds)}. Declare them "
+            "with .images(column, boxes=), and rename or remove columns until they agree."
+        )
     classes: dict[str, Any] = {}
     rates: dict[str, Any] = {}
     for name, about in abouts.items():
@@ -260,6 +270,7 @@ def _merge_metadata(flows: Mapping[str, Flow]) -> DatasetMetadata:
         next(iter(abouts.values())).origin_unit,
         classes=classes,
         rates=rates,
+        boxes=boxes,
         tokenized=_merge_token_columns(abouts),
         never_masked=tuple(sorted({id for each in abouts.values() for id in each.never_masked})),
         images=any(about.images for about in abouts.values()),

@@ -31,6 +31,7 @@ class Role(Enum):
     CLASS = "class ids"
     IMAGE = "an image"
     MASK = "a class id for each pixel or voxel"
+    BOXES = "x0, y0, x1, y1 of each object, in pixels of the row's image"
     VOLUME = "voxels"
     SOUND = "sound"
     PLAIN = "anything else"
@@ -180,6 +181,8 @@ class Schema:
 def _with_role(field: Field, about: DatasetMetadata) -> Field:
     if field.role is not Role.PLAIN:
         return field
+    if field.name in about.boxes:
+        return replace(field, role=Role.BOXES)
     if field.name in about.rates or field.name in about.classes:
         return replace(field, role=Role.SOUND if field.name in about.rates else Role.CLASS)
     return replace(field, role=_NAMED[field.name]) if field.name in _NAMED else field

@@ -68,6 +68,7 @@ class ManifestSource(Root):
         about = self.info.about
         chat = [] if about.chat is None else [about.chat.key]
         made = [[name, each.identity] for name, each in about.tokenized.items()]
+        made += [["boxes", name, each] for name, each in about.boxes.items()]
         return digest(
             checksums, about.vocabulary.identity, about.classes, about.rates, *chat, *made
         )

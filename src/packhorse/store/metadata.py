@@ -124,6 +124,8 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     """
     never_masked: tuple[int, ...] = ()
     """If the labels are those of a masked language model, the special ids, which are never labels."""
+    boxes: dict[str, tuple[str, ...]] = {}
+    """For each column of boxes, the columns that have one value for each box, such as its class."""
 
     def check_as_written(self, column: str, *, shown: bool = True) -> None:
         """Refuse to use a column's values as names if reading them as numbers lost a spelling.
@@ -153,4 +155,9 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
             classes={new: self.classes[old] for new, old in names.items() if old in self.classes},
             rates={new: self.rates[old] for new, old in names.items() if old in self.rates},
             respelled={n: self.respelled[old] for n, old in names.items() if old in self.respelled},
+            boxes={
+                new: tuple(each for each, was in names.items() if was in self.boxes[old])
+                for new, old in names.items()
+                if old in self.boxes
+            },
         )
