@@ -16,7 +16,11 @@ from packhorse.plan.sample import Sample
 from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.sources.base import Call
 from packhorse.sources.code_names import code_outline, name_of
+from packhorse.sources.column_map import ColumnMapped
+from packhorse.sources.mapped import Mapped
 from packhorse.sources.sampling import is_prompts
+from packhorse.sources.schema import Role
+from packhorse.sources.torchvision_names import takes_only_images
 from packhorse.util import checks
 
 LONGEST = 2**31 - 1
@@ -41,7 +45,7 @@ class Chain(Loadable):
         uses = sum(name_of(call.function) == name for call in self._pipeline.source.info.calls)
         return f"{name} ({uses + 1})" if uses else name
 
-    def _call(
+    def _mapped(
         self,
         function: Any,
         batched: bool,
@@ -49,19 +53,34 @@ class Chain(Loadable):
         remove_columns: Any,
         version: Any,
         adds: Any,
-    ) -> Call:
-        """Check the arguments of ``map``, and return them as a Call."""
+        column: Any,
+    ) -> Mapped:
+        """Check the arguments of ``map``, and return the rows after it."""
+        self._check_place("map(function)", after_windows=True)
         removed = () if remove_columns is None else checks.names("remove_columns", remove_columns)
         key = None if version is None else f"{version}:{code_outline(function)}"
         stage = self._stage(function)
         if not callable(adds):
             adds = checks.whole("adds", adds, least=-LONGEST, most=LONGEST)
-        return Call(function, stage, bool(batched), bool(random), tuple(removed), key, adds)
+        source = self._pipeline.source
+        call = Call(function, stage, bool(batched), bool(random), tuple(removed), key, adds)
+        if column is not None:
+            return ColumnMapped(source, replace(call, column=checks.names("column", [column])[0]))
+        if takes_only_images(function) and source.schema.names:
+            name = next(iter(source.schema.having(Role.IMAGE)), "image")
+            raise PipelineError(
+                f"{stage} is of torchvision's first transforms, which take an image, and a row is a "
+                f"dict. Write .map(transform, column={show(name)})."
+            )
+        return Mapped(source, call)
 
     def _contents(self) -> object:
         """Return what stands for the data in the cache key of a user's function that refers to it."""
         pipeline = self._pipeline
-        maps = [(c.function, c.batched, c.random, c.removed) for c in pipeline.source.info.calls]
+        maps = [
+            (c.function, c.batched, c.random, c.removed, *filter(None, [c.column]))
+            for c in pipeline.source.info.calls
+        ]
         ids = self.vocab_size, self.eos_id, self.pad_id
         return maps, ids, pipeline.batcher.describe(), pipeline.size, pipeline.drop_last
 

@@ -36,7 +36,6 @@ from packhorse.plan.batchers import WINDOW
 from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
 from packhorse.sources.documents import check_documents
-from packhorse.sources.mapped import Mapped
 from packhorse.sources.sampling import is_samples
 from packhorse.sources.sequences import all_lengths, contiguous_tokens, has_lengths
 from packhorse.sources.windows import Windows
@@ -80,6 +79,7 @@ class Dataset(
         self,
         function: Callable[..., Any],
         *,
+        column: str | None = None,
         batched: bool = False,
         random: bool = False,
         adds: int | Callable[[Any], Any] = 0,
@@ -88,6 +88,9 @@ class Dataset(
         shapes: Any = None,
     ) -> Self:
         """Run a function on each row whenever it is read. A dict that it returns updates the row.
+
+        With ``column``, it takes that column's value and returns the new one. It must leave the pixels
+        of an image in their places if the row has masks or boxes.
 
         With ``batched``, it takes and returns a dict of columns. With ``random``, it also takes a NumPy
         generator that belongs to this visit of the row. What ``cache`` and ``tokenize`` make of its
@@ -103,9 +106,7 @@ class Dataset(
         >>> ph.from_dict({"x": [1, 2]}).map(lambda row: {"y": 10 * row["x"]})[1]
         {'x': 2, 'y': 20}
         """
-        self._check_place("map(function)", after_windows=True)
-        call = self._call(function, batched, random, remove_columns, version, adds)
-        source = Mapped(self._pipeline.source, call)
+        source = self._mapped(function, batched, random, remove_columns, version, adds, column)
         return self._with(source=source if shapes is None else with_shapes(source, shapes))
 
     def cache(self, *, workers: Workers = "auto") -> Self:

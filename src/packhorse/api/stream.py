@@ -23,7 +23,6 @@ from packhorse.plan.order import AppliedShuffle, Order, Shuffle
 from packhorse.plan.overflow import OVERFLOWS
 from packhorse.sources.base import Call
 from packhorse.sources.columns import rows_of
-from packhorse.sources.mapped import Mapped
 from packhorse.sources.sampling import has_text
 from packhorse.sources.visit import Visit
 from packhorse.streams import budget, build
@@ -159,6 +158,7 @@ class StreamOperators(ImageOperators, BatchOperators):
         self,
         function: Callable[..., Any],
         *,
+        column: str | None = None,
         batched: bool = False,
         random: bool = False,
         adds: int | Callable[[Any], Any] = 0,
@@ -166,9 +166,8 @@ class StreamOperators(ImageOperators, BatchOperators):
         version: str | int | None = None,
     ) -> Self:
         """Run a function on each row. A batched one may change their number, and any their lengths."""
-        self._check_place("map(function)", after_windows=True)
-        call = self._call(function, batched, random, remove_columns, version, adds)
-        pipeline = replace(self._pipeline, source=Mapped(self._pipeline.source, call))
+        source = self._mapped(function, batched, random, remove_columns, version, adds, column)
+        pipeline = replace(self._pipeline, source=source)
         return type(self)(build.stage_maps(pipeline) if batched else pipeline)
 
     def filter(self, function: Callable[[Any], Any], *, batched: bool = False) -> Self:

@@ -114,6 +114,8 @@ class Call:
     key: str | None = None
     adds: int | Callable[[Ints], Any] = 0
     """How many tokens it adds to a document, or a function that gives that for an array of lengths."""
+    column: str | None = None
+    """The column whose value it takes and returns, if it is not given the whole row."""
 
 
 @dataclass(frozen=True)

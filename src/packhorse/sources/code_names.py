@@ -61,7 +61,7 @@ def _describe(value: Any, depth: int) -> Any:
         parts = (value.__func__, _attributes(value.__self__))
     elif hasattr(value, "__code__"):
         defaults = (value.__defaults__, tuple((value.__kwdefaults__ or {}).items()))
-        parts = (value.__code__, defaults, tuple(_referred_to(value)))
+        parts = (value.__code__, defaults, tuple(referred_to(value)))
     else:
         parts = (name_of(value), type(value).__call__, _attributes(value))
     return _describe(parts, depth - 1)
@@ -71,7 +71,7 @@ def _attributes(instance: Any) -> tuple[Any, ...]:
     return tuple(getattr(instance, "__dict__", {}).items())
 
 
-def _referred_to(function: Any) -> Iterator[Any]:
+def referred_to(function: Any) -> Iterator[Any]:
     """Yield the values of the outer names that a function reads and does not write."""
     code = function.__code__
     read, written = bytecode_internals.outer_names(code)

@@ -145,6 +145,7 @@ class Mapped(UserCode, Operator):
         if inner is None:
             return None
         key = digest(inner, call.key, call.batched, call.removed)
+        key = key if call.column is None else digest(key, "column", call.column)
         return stronger(key, digest_settings(call.function))
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
@@ -170,9 +171,14 @@ class Mapped(UserCode, Operator):
             restore_label_lists(made, given, shown)  # type: ignore[arg-type]
         return made
 
+    @property
+    def _function(self) -> Callable[..., Any]:
+        """What is called with each row, or with the columns."""
+        return self._call.function
+
     def apply(self, given: Fetched, rows: Ints, visit: Visit) -> tuple[Any, Any]:
         """Call the function, and return its inputs and its results: one batch, or lists of rows."""
-        call, size = self._call, count_of(given)
+        call, function, size = self._call, self._function, count_of(given)
         if size != len(rows):  # An earlier map has changed their number, so none can be named.
             rows = np.repeat(rows[:1], size)
             visit = Visit(visit.seed, visit.epoch, rows, visit.trace)
@@ -186,14 +192,14 @@ class Mapped(UserCode, Operator):
             columns = with_label_arrays(columns, fixed=False)
             batch = {name: user_view(name, column) for name, column in columns.items()}
             arguments = (batch, *(each[0] for each in extra))
-            return batch, self._once(call.function, arguments, rows, visit)
+            return batch, self._once(function, arguments, rows, visit)
         inputs = rows_of(given)
         if isinstance(given, list) and not self._depth:
             inputs = list(map(own_copy, inputs))
         if not extra:
-            return inputs, self._each(call.function, inputs, rows, visit)
+            return inputs, self._each(function, inputs, rows, visit)
         pairs = zip(inputs, *extra, strict=True)
-        return inputs, self._each(lambda pair: call.function(*pair), pairs, rows, visit)
+        return inputs, self._each(lambda pair: function(*pair), pairs, rows, visit)
 
     def _merge_rows(
         self, given: Fetched, inputs: list[Any], results: list[Any], rows: Ints

@@ -177,6 +177,9 @@ def _map(case: Case) -> None:
             return {name: [7] * len(next(iter(row.values()))) if batched else 7}
 
         case.change_rows(case.data.map(add, batched=batched), lambda row: row | {name: 7})
+        case.change_rows(
+            case.data.map(np.negative, column=name, batched=batched), lambda row: row | {name: -7}
+        )
     else:
         case.change_rows(case.data.map(lambda row: row), lambda row: row)
 
