@@ -85,3 +85,26 @@ def test_the_recipe_for_validation_gives_what_torchvision_gives(tmp_path):
     ours = ph.read(tmp_path, size=32, fit="keep").center_crop(27).normalize(mean, std)
     found = ph.Loader(ours.batch(1))[0]["image"][0]
     assert (found - theirs(Image.fromarray(pixels))).abs().max() < 1.01 / 255 / min(std)
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_a_transform_takes_masks_for_masks(tmp_path, batched):
+    rng = np.random.default_rng(0)
+    ids = rng.choice(np.uint8([0, 7, 255]), (9, 12))
+    for name, pixels in {"image": rng.integers(0, 256, (9, 12, 3), np.uint8), "mask": ids}.items():
+        (tmp_path / name).mkdir()
+        Image.fromarray(pixels).save(tmp_path / name / "a.png")
+    data = ph.read({name: tmp_path / name for name in ("image", "mask")}, labels="mask")
+    mask = torchvision.tv_tensors.Mask
+    steps = [v2.ToImage(), v2.Resize((18, 24)), v2.ColorJitter(0.5), v2.RandomHorizontalFlip(1)]
+    steps += [v2.Pad(1, {mask: -100, "others": 0}), v2.ToDtype(torch.float32, scale=True)]
+    transform = v2.Compose([*steps, v2.Normalize([0.5], [0.2])])
+    wanted = np.pad(np.int64(ids).repeat(2, 0).repeat(2, 1)[:, ::-1], 1, constant_values=-100)
+    batch = ph.Loader(data.map(transform, batched=batched).batch(1))[0]
+    assert batch["mask"].dtype == torch.int64
+    assert np.array_equal(batch["mask"][0], wanted)
+    assert batch["image"].min() < 0
+    with pytest.raises(ph.PipelineError, match=r"taken the masks .* for pictures"):
+        data.map(lambda row: transform(row), batched=batched)[0]
+    wrapped = data.map(lambda row: transform(row | {"mask": mask(row["mask"], dtype=torch.int64)}))
+    assert np.array_equal(wrapped[0]["mask"][0], wanted)

@@ -23,7 +23,7 @@ Markers = str | float | Iterable[str | float]
 
 
 def read(
-    paths: PathLike | Iterable[PathLike],
+    paths: PathLike | Iterable[PathLike] | Mapping[str, PathLike | Iterable[PathLike]],
     *,
     format: str | None = None,
     columns: str | Iterable[str] | None = None,
@@ -47,6 +47,10 @@ def read(
     mode: Mode = "RGB",
     fit: Fit = "crop",
     page: int | None = None,
+    labels: str | Iterable[str] | None = None,
+    ignore: int | None = None,
+    unpaired: Literal["error", "drop"] = "error",
+    drawn_on: Literal["upright", "stored"] | None = None,
     rate: int | None = None,
     mono: bool = True,
     offset: str | None = "auto",
@@ -75,7 +79,13 @@ def read(
     A table's dialect, header and types are found unless the options from ``delimiter`` to ``sheet``
     give them. Folders of images or sound have a ``label`` from each file's folder, numbered by
     ``classes``, and take the options of ``Dataset.images`` or ``Dataset.audio``. If they hold a
-    ``metadata.jsonl``, ``.csv`` or ``.parquet``, that gives their rows and columns instead.
+    ``metadata.jsonl``, ``.csv`` or ``.parquet``, that gives their rows and columns instead. With
+    ``"file"`` among the ``columns``, each row has its file's name.
+
+    A dict such as ``{"image": "images/", "mask": "masks/"}`` pairs files by their names. ``labels``
+    are its columns of masks, whose padded borders get the id ``ignore``. A file with no partner is
+    refused, unless ``unpaired="drop"``. Where EXIF turns an image, ``drawn_on`` says which form of it
+    the mask is for.
 
     The files of Megatron, nanoGPT, llm.c, ``save_to_disk``, MDS and WebDataset are read in place,
     unless ``cache=True``; with ``cache=False``, Parquet is too. A ``.bin`` with no header needs its
@@ -85,6 +95,7 @@ def read(
     on the Hub. Data that holds several splits, such as ``train.csv`` and ``test.csv``, needs ``split``.
     """
     arguments = dict(locals())
+    from packhorse.api.paired import read_paired
     from packhorse.formats.options import ReadOptions
     from packhorse.formats.resolve import find_paths
 
@@ -93,7 +104,10 @@ def read(
     for name in format_options:
         if name not in ReadOptions.names():
             raise TypeError(f"read() got an unexpected keyword argument {name!r}")
-    return _dataset(find_paths(paths, ReadOptions.of(arguments | format_options)))
+    options = ReadOptions.of(arguments | format_options)
+    if isinstance(paths, Mapping):
+        return read_paired(paths, options)
+    return _dataset(find_paths(paths, options))
 
 
 def _dataset(found: "FoundData") -> Dataset:
@@ -134,13 +148,17 @@ def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) 
     if isinstance(paths, Stream | Dataset):
         return paths if isinstance(paths, Stream) else paths.stream()
     several = paths if isinstance(paths, list | tuple | set | frozenset) else [paths]
-    if not all(isinstance(path, str | os.PathLike) for path in several):
+    paired = isinstance(paths, Mapping)
+    if not paired and not all(isinstance(path, str | os.PathLike) for path in several):
         if options:
             raise PipelineError(f"{next(iter(options))}= is for files. Leave it out.")
         return Stream._of(iterable_shards(paths, None if fingerprint is None else str(fingerprint)))
     known = [name for name in ReadOptions.names() if name != "cache"]
     for name in options:
         checks.one_of("An option of ph.stream()", name, known)
+    if paired:
+        data = read(paths, **options)
+        return data.stream(min(len(data), _SHARDS))
     found = find_paths(paths, ReadOptions.of(options))
     if found.reader is None:  # Its rows can be read in any order, and are copied nowhere.
         data = _dataset(found)

@@ -75,6 +75,15 @@ def _read(
     classes: Annotated[
         _Several, Option(help="A folder's classes, in the order of their ids; repeat for more.")
     ] = None,
+    masks: Annotated[
+        str | None,
+        Option(metavar="PATH", help="The masks of images or scans: a folder or pattern."),
+    ] = None,
+    unpaired: Annotated[str, Option(help="error, or drop the files with no partner.")] = "error",
+    drawn_on: Annotated[
+        str | None,
+        Option(help="upright or stored: what the masks are of, where EXIF turns images."),
+    ] = None,
     rate: Annotated[int | None, Option(help="The rate to resample sound to.")] = None,
     split: Annotated[str | None, Option(help="The split to read, such as train; or all.")] = None,
     config: Annotated[str | None, Option(help="The config of a dataset on the Hub.")] = None,
@@ -101,6 +110,8 @@ def _read(
     options["missing"], options["classes"] = missing or None, classes or None
     options["eos"] = int(eos) if eos and eos.isdecimal() else eos
     options["cache"] = cache or None
+    if options.pop("masks") is not None:
+        options |= {"paths": {"image": paths, "mask": masks}, "labels": ["mask"]}
     return ph.read(**options)
 
 

@@ -39,9 +39,6 @@ def report(
     tokenizer: Tokenizer = None,
     chat: Chat = None,
     chat_options: ChatOptions = None,
-    masks: Annotated[
-        str | None, Option(metavar="PATH", help="The masks of scans: a file, folder or pattern.")
-    ] = None,
     max_length: MaxLength = None,
     batch_size: Annotated[int, Option(help="Rows or packs in a batch.")] = 8,
     world_size: Annotated[int, Option(help="The ranks in the padding picture.")] = 8,
@@ -63,11 +60,7 @@ def report(
 
     check_one_model(tokenizer, chat)
     paths = read.keywords["paths"]
-    if masks is None:
-        splits = read_splits(read, chat, **parse_chat_options(chat, chat_options))
-    else:
-        images = paths[0] if len(paths) == 1 else paths
-        splits = {"data": ph.volumes({"image": images, "mask": masks}, labels=["mask"])}
+    splits = read_splits(read, chat, **parse_chat_options(chat, chat_options))
     inputs = [*paths, *(p for data in splits.values() for p in lineage_of(data._pipeline).paths)]
     targets = [destination(each, inputs) for each in (out, datasheet) if each is not None]
     if len(set(targets)) < len(targets):

@@ -4,6 +4,8 @@ import glob
 import os
 import re
 from collections import defaultdict
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +13,9 @@ import packhorse as ph
 from packhorse.cli.options import Read
 from packhorse.errors import warn
 from packhorse.fitted.numbering import unchecked_class_ids
-from packhorse.formats.discover import SCAN, is_data
+from packhorse.formats.discover import SCAN, format_of, is_data
 from packhorse.formats.splits import ALL, SeveralSplits
+from packhorse.io.remote.client import is_url
 from packhorse.messages import listing
 from packhorse.store.manifest import is_store
 
@@ -29,6 +32,14 @@ def read_splits(read: Read, chat: str | None = None, /, **options: Any) -> "dict
     """
     splits = {}
     given, split = read.keywords["paths"], read.keywords["split"]
+    if (masks := read.keywords["masks"]) is not None:
+        if not _are_images(given[0]):
+            scans = {"image": given[0] if len(given) == 1 else given, "mask": masks}
+            return {"data": ph.volumes(scans, labels=["mask"])}
+        try:
+            return {split or "data": read()}
+        except SeveralSplits as error:
+            return {each: read(split=each) for each in error.splits}
     one_split = split and not any(map(_NAMED.fullmatch, given))
     for name, paths in ({split: given} if one_split else _paths_by_split(given)).items():
         if read.keywords["format"] is None and not split and _are_scans(paths[0]):
@@ -81,8 +92,18 @@ def _paths_by_split(paths: list[str]) -> dict[str, list[str]]:
 
 
 def _are_scans(path: str) -> bool:
+    return any(map(SCAN.search, _first_files(path)))
+
+
+def _are_images(path: str) -> bool:
+    """Return whether a path that has masks is one of images, and not of scans."""
+    elsewhere = is_url(path) or ".zip" in path.lower() or "{" in path
+    return elsewhere or {*map(format_of, _first_files(path))} >= {"images"}
+
+
+def _first_files(path: str) -> Iterator[str]:
     pattern = os.path.join(glob.escape(path), "**", "*.*") if os.path.isdir(path) else path
     names = (
         name for name in glob.iglob(pattern, recursive=True) if is_data(os.path.basename(name))
     )
-    return any(SCAN.search(name) for _, name in zip(range(20), names, strict=False))
+    return islice(names, 20)

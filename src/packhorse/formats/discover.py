@@ -53,7 +53,7 @@ def path_list(paths: Any) -> list[str]:
     if isinstance(paths, Mapping):  # Its keys would be taken for the paths.
         raise DataError(
             f"Expected paths, found the dict {show(paths)}. Read each split by itself; for data in "
-            "memory, use ph.from_dict()."
+            "memory, use ph.from_dict(). A dict pairs two or more folders, such as images and masks."
         )
     try:
         ordered = sorted(several) if isinstance(several, set | frozenset) else several

@@ -17,13 +17,15 @@ from packhorse.io.file import File
 from packhorse.io.file_digests import digest_file_samples, spaced_files
 from packhorse.messages import listing, printable
 from packhorse.sources.arrow_rows import ArrowRows
+from packhorse.sources.base import Source
 from packhorse.sources.column_data import ArrowColumn, ColumnData
 from packhorse.sources.memory import MemorySource
+from packhorse.sources.selected import Projected
 from packhorse.store.metadata import ORIGIN, DatasetMetadata
 from packhorse.util.arrays import Ints
 from packhorse.util.hashing import digest, digest_bytes, stronger
 
-LABEL = "label"
+LABEL, FILE_NAME = "label", "file"
 _SPLITS = re.compile(
     r"(?i)(.*[^a-z])?(train(ing)?|val(id(ation)?)?|dev|test(ing)?|eval|pred)([^a-z].*)?"
 )
@@ -40,17 +42,22 @@ class Folders(MemorySource):
     def __init__(
         self, label: str, paths: list[str], files: list[File], format: str, column: str
     ) -> None:
-        self._format = format
         self.folder, self.remote = _class_root(paths, files), files[0].remote
         check_plain(label, files)
-        start = len(os.path.join(self.folder, ""))
-        names = [file.real[start:].replace(os.sep, "/") for file in files]
+        names = names_below(self.folder, files)
         columns = {column: names}
         if (classes := _classes(self.folder, names, len(paths) > 1)) is not None:
             columns[LABEL] = classes
+        self._hold(label, format, columns, files)
+
+    def _hold(
+        self, label: str, format: str, columns: dict[str, list[str]], files: list[File]
+    ) -> None:
+        """Keep the columns, and what tells the files' versions apart. The rows' origins come first."""
+        self._format, origins = format, files[: len(next(iter(columns.values())))]
         try:
             arrays = {name: pa.array(values, pa.large_string()) for name, values in columns.items()}
-            self._names = pa.array([file.name for file in files], pa.large_string())
+            self._names = pa.array([file.name for file in origins], pa.large_string())
         except UnicodeEncodeError as error:
             raise DataError(
                 f"{printable(error.object)}: the name is not valid Unicode. Rename the file."
@@ -89,6 +96,33 @@ class Folders(MemorySource):
         return ArrowRows.of(self, self._sizes)  # The default tables have the origins.
 
 
+def with_file_column(source: Source, column: str, wanted: tuple[str, ...] | None) -> Source:
+    """Copy a column of paths as ``file``, which is not decoded, if that is asked for and is new."""
+    if FILE_NAME not in (wanted or ()) or FILE_NAME in source.schema:
+        return source
+    return Projected(source, {name: name for name in source.schema.names} | {FILE_NAME: column})
+
+
+def names_below(folder: str, files: list[File]) -> list[str]:
+    """Return the paths of some files from a folder on, with the same slashes on every system."""
+    start = len(os.path.join(folder, ""))
+    return [file.real[start:].replace(os.sep, "/") for file in files]
+
+
+def common_folder(files: list[File]) -> str:
+    """Return the deepest folder that holds all of some files."""
+    if files[0].remote is None:
+        return os.path.commonpath([os.path.dirname(file.real) for file in files])
+    protocol = files[0].real.partition("://")[0]
+    common = posixpath.commonpath([posixpath.dirname(f.real.partition("://")[2]) for f in files])
+    return f"{protocol}://{common}"
+
+
+def is_split(name: str) -> bool:
+    """Return whether a name looks like that of a split, such as "train" or "seg_test"."""
+    return _SPLITS.fullmatch(name) is not None
+
+
 def check_plain(label: str, files: list[File]) -> None:
     """Refuse remote media that can't be fetched by their names."""
     if any(file.member or file.url not in ("", file.name) for file in files):
@@ -100,19 +134,15 @@ def check_plain(label: str, files: list[File]) -> None:
 
 def _class_root(paths: list[str], files: list[File]) -> str:
     """Return the folder whose subfolders are the classes."""
+    common = common_folder(files)
     if files[0].remote is not None:
-        protocol = files[0].real.partition("://")[0]
-        common = posixpath.commonpath(
-            [posixpath.dirname(f.real.partition("://")[2]) for f in files]
-        )
-        return f"{protocol}://{common}"
+        return common
     named = [path if os.path.exists(path) else re.split(r"[*?[]", path)[0] + "x" for path in paths]
     whole = [os.path.isdir(path) or path.lower().endswith(".zip") for path in named]
     top = os.path.commonpath(
         [os.path.abspath(p if w else os.path.dirname(p)) for p, w in zip(named, whole, strict=True)]
     )
     # Archives tend to wrap everything in one more folder.
-    common = os.path.commonpath([os.path.dirname(file.real) for file in files])
     flat = all(os.path.dirname(file.real) == common for file in files)
     return os.path.dirname(common) if flat and common != top else common
 
@@ -131,7 +161,7 @@ def _classes(folder: str, names: list[str], several: bool) -> list[str] | None:
     # macOS spells accents apart in names, and the classes must be the same on every system.
     classes = [unicodedata.normalize("NFC", name.split("/")[depth]) for name in names]
     found = sorted(set(classes))
-    if len(found) > 1 and all(map(_SPLITS.fullmatch, found)):
+    if len(found) > 1 and all(map(is_split, found)):
         raise DataError(
             f"{printable(folder)}: the folders {listing(found)} look like splits, not classes. "
             "Read each by itself."

@@ -19,6 +19,8 @@ Finder = Callable[[str], File | None]
 """A function that finds a file by its name within a folder, or gives None."""
 
 _IN_PLACE = "Only Parquet and other training tools' files are read in place; use ph.stream()."
+_PAIRED: dict[str, Any] = {"labels": None, "ignore": None, "unpaired": "error", "drawn_on": None}
+"""The options for a dict of folders, with their defaults."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,10 @@ class ReadOptions:
     split: str | None = None
     config: str | None = None
     revision: str | None = None
+    labels: Any = None
+    ignore: int | None = None
+    unpaired: str = "error"
+    drawn_on: str | None = None
     given: Mapping[str, Any] = field(default_factory=dict)
     """The options of particular formats that have another value than their default."""
 
@@ -67,6 +73,19 @@ class ReadOptions:
                 raise PipelineError(f"{name}= does not apply to {spec.title}. {hint}")
         if self.refuses_cache and not any(each.in_place for each in formats):
             raise PipelineError(f"cache= does not apply to {spec.title}. {_IN_PLACE}")
+
+    def check_not_paired(self) -> None:
+        """Refuse the options that only a dict of folders takes."""
+        for name, default in _PAIRED.items():
+            if not _is_default(getattr(self, name), default):
+                raise PipelineError(
+                    f'{name}= is for folders that are paired, as in {{"image": "images/", "mask": '
+                    '"masks/"}. Leave it out.'
+                )
+
+    def for_one_column(self) -> Self:
+        """Return the options with which each column of a dict of folders is found."""
+        return replace(self, **_PAIRED)
 
     @property
     def refuses_cache(self) -> bool:

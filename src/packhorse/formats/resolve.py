@@ -15,7 +15,7 @@ from packhorse.formats import partitions, splits
 from packhorse.formats.discover import discover, format_of, is_metadata, path_list
 from packhorse.formats.files import Files
 from packhorse.formats.folder_metadata import MetadataFolder
-from packhorse.formats.folders import Folders
+from packhorse.formats.folders import Folders, with_file_column
 from packhorse.formats.foreign import layouts
 from packhorse.formats.hub import HUB, Hub
 from packhorse.formats.options import FoundData, ReadOptions
@@ -39,6 +39,7 @@ def find_paths(paths: Any, options: ReadOptions) -> FoundData:
     """Find the data that the arguments of ``ph.read`` or ``ph.stream`` name, and its format."""
     checks.one_of("format", options.format, (None, *FORMATS, *ALIASES))
     options.decoding()  # Its options are checked before any file is looked for.
+    options.check_not_paired()
     wanted = options.wanted_columns()
 
     names = [name for path in path_list(paths) for name in expand_braces(_as_path(path))]
@@ -169,11 +170,15 @@ def open_media(found: FoundData, media: Media) -> MediaRows:
     files = [file for file in found.files if not is_metadata(file.name)]
     if not (tables and files):
         folders = Folders(found.label, found.paths, found.files, found.format.name, media.column)
-        return MediaRows(_select(folders, found.columns), [media.column], folders.folder)
+        rows = with_file_column(folders, media.column, found.columns)
+        return MediaRows(_select(rows, found.columns), [media.column], folders.folder)
     # Its columns are chosen after decoding, which may need them.
     spec = FORMATS[format_of(tables[0].name)]
     table = MetadataFolder(found.label, tables, spec.name, found.options.reader(spec), files, media)
-    return MediaRows(table.checked_rows(found.options.split is not None), table.encoded, None)
+    rows = table.checked_rows(found.options.split is not None)
+    for name in table.encoded[:1]:
+        rows = with_file_column(rows, name, found.columns)
+    return MediaRows(rows, table.encoded, None)
 
 
 def _as_path(path: str) -> str:

@@ -104,7 +104,9 @@ class Decoder(Step):
     def _error_for(self, place: str, item: Any, error: Exception) -> DataError:
         cause = getattr(error, "strerror", None) or getattr(error, "error_string", None) or error
         what = f"the {self.noun}"
-        if isinstance(item, str) and not item.endswith(os.path.basename(place)):
+        # The files of paired folders may differ only in their folders.
+        own = os.path.basename(place) if "://" in place else place.lstrip("./")
+        if isinstance(item, str) and not item.endswith(own):
             place, what = f"{place}, column {show(self.inputs[0])}", show(item)
         remedy = 'Mend or remove it, or pass on_error="skip" to the Loader.'
         if isinstance(error, FileNotFoundError):

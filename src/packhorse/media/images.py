@@ -154,7 +154,7 @@ class ImageDecoder(Decoder):
             image = convert_mode(image, self.mode, stored)
         if size is not None:
             image = self._resize(image, size)
-        image = image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+        image = turn_upright(image, orientation)
         if self.shape is not None and image.size != self.shape[::-1]:
             height, width = self.shape
             left, top = (width - image.width) // 2, (height - image.height) // 2
@@ -223,6 +223,22 @@ def _seek_page(image: Any, page: int | None) -> None:
     if (page or 0) >= len(pages):
         raise DataError(f"page={page} counts from 0, and the file has {count(len(pages), 'page')}.")
     image.seek(pages[page or 0])
+
+
+def turn_upright(image: Image.Image, orientation: int) -> Image.Image:
+    """Turn or mirror an image as an EXIF orientation asks."""
+    return image.transpose(_TURNS[orientation]) if orientation in _TURNS else image
+
+
+def read_header(stream: IO[bytes], page: int | None) -> tuple[tuple[int, int], int]:
+    """Return the width and the height that a file's image will have, and its EXIF orientation."""
+    image, late = _open_image(stream, page), False
+    if image.format == "PNG":  # Its own method decodes it, which only a tag is worth.
+        stream.seek(0)
+        late = any(map(stream.read().__contains__, _TAGS.pattern.split(b"|")))
+    orientation = (image.getexif() if late else Image.Image.getexif(image)).get(_ORIENTATION)
+    sideways = image.format != "TIFF" and orientation in _SIDEWAYS
+    return image.size[::-1] if sideways else image.size, orientation if orientation in _TURNS else 1
 
 
 def upright_size(stream: IO[bytes]) -> tuple[int, int]:

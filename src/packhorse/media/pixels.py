@@ -8,7 +8,7 @@ from PIL import Image
 
 from packhorse.errors import DataError
 from packhorse.sources.pillow_internals import stated_maximum
-from packhorse.util.arrays import GREYS, Array
+from packhorse.util.arrays import Array, mask_of
 
 _BITS, _PHOTOMETRIC, _SAMPLES, _SAMPLE_FORMAT = 258, 262, 277, 339
 _DIM = 0.25
@@ -126,9 +126,5 @@ def to_class_ids(image: Image.Image, stored: PixelFormat) -> Image.Image:
     whole = ids.dtype.kind != "f" or (ids == np.rint(ids)).all()
     if not whole or not -(2**31) <= float(ids.min()) <= float(ids.max()) < 2**31:
         raise DataError('class ids must be whole numbers that fit int32. Pass mode="F" for others.')
-    if ids.min() < 0 or ids.max() > 255:
-        return Image.fromarray(ids.astype(np.int32))
-    # Pillow resizes an image with a palette by nearest, whatever a transform asks for.
-    mask = Image.fromarray(ids.astype(np.uint8))
-    mask.putpalette(GREYS)
+    mask: Image.Image = mask_of(ids)
     return mask

@@ -12,10 +12,10 @@ import numpy as np
 
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.formats.discover import format_of
+from packhorse.formats.pairing import find_ids, match_names
 from packhorse.io.remote.client import is_url
 from packhorse.messages import count, listing, printable, show
 from packhorse.scans.dicom import is_dicom
-from packhorse.scans.pairing import find_ids, match_names
 from packhorse.sources.base import Source
 from packhorse.sources.columns import has_missing, plain_values
 from packhorse.sources.memory import from_columns

@@ -31,6 +31,7 @@ from packhorse.sources.operators import Operator, before_user_code
 from packhorse.sources.randomness import generators
 from packhorse.sources.schema import Schema
 from packhorse.sources.sequences import Sequences
+from packhorse.sources.torchvision_rows import minding_masks
 from packhorse.sources.user import UserCode
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
@@ -182,6 +183,7 @@ class Mapped(UserCode, Operator):
         if size != len(rows):  # An earlier map has changed their number, so none can be named.
             rows = np.repeat(rows[:1], size)
             visit = Visit(visit.seed, visit.epoch, rows, visit.trace)
+        function = minding_masks(call.function) if self.info.about.images else call.function
         extra = []
         if call.random:
             key = derive(visit.seed, "map", self._depth, visit.epoch)

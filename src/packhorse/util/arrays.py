@@ -50,6 +50,18 @@ def is_mask(image: Any) -> bool:
     return mode == "I" or (mode == "P" and image.getpalette() == GREYS)
 
 
+def mask_of(ids: Array) -> Any:
+    """Return class ids as a Pillow image in mode "P", or in mode "I" if they don't fit a byte."""
+    from PIL import Image
+
+    if ids.min() < 0 or ids.max() > 255:
+        return Image.fromarray(ids.astype(np.int32))
+    # Pillow resizes an image with a palette by nearest, whatever a transform asks for.
+    mask = Image.fromarray(ids.astype(np.uint8))
+    mask.putpalette(GREYS)
+    return mask
+
+
 def is_plain_image(image: Any) -> bool:
     """Return whether a value is a Pillow image that its mode and its pixels describe in full."""
     return getattr(image, "mode", None) in PLAIN_MODES or is_mask(image)

@@ -2,11 +2,23 @@
 
 import os
 import re
-from typing import Any
+from itertools import product
+from typing import TypeVar
 
 _WORD = re.compile(r"\d+|[^\W\d_]+")
 
 _NameWords = tuple[str, ...]
+K = TypeVar("K")
+
+
+def closest_keys(ours: list[list[K]], theirs: list[list[K]]) -> tuple[list[K], list[K]]:
+    """Of several ways to name the files of two columns, return the first two that share most names.
+
+    >>> closest_keys([["a", "b"]], [["a_mask", "c_mask"], ["a", "c"]])
+    (['a', 'b'], ['a', 'c'])
+    """
+    pairs = product(ours, theirs)
+    return max(pairs, key=lambda pair: len(set(pair[0]).intersection(pair[1])), default=([], []))
 
 
 def _words(name: str) -> _NameWords:
@@ -38,13 +50,9 @@ def match_names(ours: list[str], theirs: list[str]) -> list[int] | None:
     >>> match_names(["ct/P1.nii", "ct/P1_2.nii"], ["P01_2_seg.nii", "P01_seg.nii"])
     [1, 0]
     """
-    candidates = _candidate_keys(theirs)
-    for keys in _candidate_keys(ours):
-        for others in candidates:
-            places: dict[Any, int] = {key: place for place, key in enumerate(others)}
-            if places.keys() == set(keys):
-                return [places[key] for key in keys]
-    return None
+    keys, others = closest_keys(_candidate_keys(ours), _candidate_keys(theirs))
+    places = {key: place for place, key in enumerate(others)}
+    return [places[key] for key in keys] if keys and places.keys() == set(keys) else None
 
 
 def find_ids(paths: list[str], ids: list[str]) -> list[int | None]:

@@ -1,0 +1,95 @@
+"""Decoding the masks of paired folders so that they line up with their images."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from packhorse.errors import DataError
+from packhorse.formats.paired_folders import NO_IDS
+from packhorse.media.decoder import path_in
+from packhorse.media.images import ImageDecoder, read_header, turn_upright
+from packhorse.media.picture import Picture, Size
+from packhorse.messages import printable, show
+from packhorse.sources.columns import Columns
+from packhorse.sources.steps import StepRows
+from packhorse.sources.visit import spread
+
+
+@dataclass(frozen=True)
+class MaskDecoder(ImageDecoder):
+    """Decode masks, and hold each against the headers of its row's images, which are still paths.
+
+    ``images`` has the name and the folder of each column of those. ``drawn_on`` says whether a mask
+    with no EXIF tag is of the "upright" image or of the "stored" one. Otherwise the sizes must show it.
+    """
+
+    images: tuple[tuple[str, str], ...] = field(kw_only=True)
+    drawn_on: str | None = field(kw_only=True)
+
+    @property
+    def consulted(self) -> tuple[str, ...]:
+        return tuple(name for name, _ in self.images)
+
+    def options(self) -> dict[str, Any]:
+        return {**super().options(), "images": self.images, "drawn_on": self.drawn_on}
+
+    def __call__(self, columns: Columns, rows: StepRows) -> Columns:
+        ((name, masks),) = super().__call__(columns, rows).items()
+        located = self.locate(columns, rows.source, rows.numbers)
+
+        def aligned(at: int) -> Any:
+            mask, (path, row) = masks[at], located[at]
+            for column, folder in self.images:
+                mask = self._aligned(mask, path, path_in(folder, row[column]))
+            return mask
+
+        every = range(len(located))
+        return {
+            name: spread(rows.visit, aligned, every) if self.remote else list(map(aligned, every))
+        }
+
+    def _aligned(self, mask: Any, path: str, image: str) -> Any:
+        """Return a mask as it lies on the upright image, or refuse it."""
+        size, orientation = self._header(image)
+        if orientation != 1 and mask.size in (size, size[::-1]) and self._header(path)[1] == 1:
+            stored = size[::-1] if orientation > 4 else size
+            if self.drawn_on is None and mask.size == stored == size:
+                raise DataError(
+                    f"{printable(image)}: its EXIF tag turns or mirrors it, and its mask has no tag "
+                    "and fits either way. Look at one in ph.report, and pass "
+                    'drawn_on="upright" if the masks are of the images as viewers show them, or '
+                    'drawn_on="stored" if they are of the pixels in the files.'
+                )
+            if mask.size == stored and self.drawn_on != "upright":
+                return _turned(mask, size, orientation)
+        if mask.size != size:
+            raise DataError(
+                f"{printable(image)}: the image is {size[1]} high and {size[0]} wide, but its mask "
+                f"{show(path)} is {mask.size[1]} by {mask.size[0]}, so they would not line up. Mend "
+                'the files, or pass on_error="skip" to the Loader.'
+            )
+        return mask
+
+    def _header(self, path: str) -> tuple[Size, int]:
+        def read() -> tuple[Size, int]:
+            with self.open_item(path) as stream:
+                return read_header(stream, self.page)
+
+        return self.guarded(path, str, read)
+
+    def _error_for(self, place: str, item: Any, error: Exception) -> DataError:
+        problem, other_mode, _ = str(error).partition(
+            "Pass mode="
+        )  # That would be the images' too.
+        error = DataError(problem + NO_IDS) if other_mode else error
+        return super()._error_for(printable(item), item, error)
+
+
+def _turned(mask: Any, size: Size, orientation: int) -> Any:
+    if type(mask) is not Picture:
+        return turn_upright(mask, orientation)
+    return Picture(mask.mode, size, partial(_loaded_upright, mask, orientation))
+
+
+def _loaded_upright(mask: Picture, orientation: int) -> Any:
+    return turn_upright(mask.load(), orientation)
