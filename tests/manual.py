@@ -7,6 +7,7 @@ import numpy as np
 import soundfile
 from helpers import ROOT, photos, write_jsonl
 from markdown_it import MarkdownIt
+from PIL import Image
 from scan_files import pairs
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -82,6 +83,10 @@ def furnish(folder):
     write_jsonl(folder / "articles.jsonl", [article] * 9)
 
     photos(folder / "photos", {"cat": 5, "dog": 5})
+    for name, ending, mode in (("images", "jpg", "RGB"), ("masks", "png", "L")):
+        (folder / name).mkdir(exist_ok=True)
+        for n in range(1, 6):
+            Image.new(mode, (12, 8), n).save(folder / name / f"{n}.{ending}")
     _table(folder / "labels.csv", "file,age", ["photos/cat/0.png,3"])
     chat = {"question": "What is it?", "answer": "A cat."}
     write_jsonl(folder / "train.jsonl", [chat] * 9)

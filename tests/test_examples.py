@@ -10,7 +10,7 @@ from manual import MODELS
 
 import packhorse as ph
 
-LEARNERS = {"wine": 0.85, "topics": 0.95, "photos": 0.85}
+LEARNERS = {"wine": 0.85, "topics": 0.95, "photos": 0.85, "segmentation": 0.8}
 FINE_TUNERS = ["finetune", "image_chat"]
 
 

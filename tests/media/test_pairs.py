@@ -2,12 +2,13 @@
 
 import json
 import shutil
+import sys
 import unicodedata
 
 import numpy as np
 import pytest
 import soundfile
-from helpers import photos, same_batches
+from helpers import output_of, photos, same_batches
 from PIL import Image, ImageOps
 
 import packhorse as ph
@@ -223,17 +224,17 @@ def test_a_changed_mask_is_noticed_and_moved_folders_are_not(write, here):
 
 
 @pytest.mark.slow
-def test_the_commands_take_masks(write, tmp_path, capsys):
-    from packhorse.cli.main import main
+def test_the_commands_take_masks(write, tmp_path):
+    def run(*arguments):
+        return output_of([sys.executable, "-m", "packhorse", *arguments])
 
     write(names=["train/a", "train/b", "val/c"])
     flags = ["images", "--masks", "masks"]
-    assert not main(["inspect", *flags, "--split", "train", "--json"])
-    facts = json.loads(capsys.readouterr().out)
+    facts = json.loads(run("inspect", *flags, "--split", "train", "--json"))
     assert [each["type"] for each in facts["columns"]] == ["image", "mask"]
     assert facts["head"][1] == {"image": "b.png", "mask": "b.png"}
-    assert not main(["audit", *flags])
-    assert not main(["report", *flags, "--loader-seconds", "0"])
+    assert "val" in run("audit", *flags)
+    run("report", *flags, "--loader-seconds", "0")
     assert "255 is left clear" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 

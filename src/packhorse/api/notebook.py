@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from packhorse.display import markup
-from packhorse.display.cells import cell
+from packhorse.display import cells, markup
 from packhorse.display.frame import fall_back_to_repr, note, render_frame
 from packhorse.formats.files import as_files
 from packhorse.loader.view import Loadable
+from packhorse.media.drawings import Drawing, decoded, drawn_rows
 from packhorse.messages import count
 from packhorse.pipeline import Pipeline
 from packhorse.sources.base import Source
@@ -60,8 +60,12 @@ def data_html(data: Loadable) -> str:
     if len(names) > _COLUMNS:
         notes.append(f"{count(len(names) - _COLUMNS, 'more column')} can't be fitted in.")
     names = names[:_COLUMNS]
-    table = markup.table(names, ([cell(row.get(name)) for name in names] for row in rows))
+    table = markup.table(names, ([_cell(row.get(name)) for name in names] for row in rows))
     return render_frame(kind, facts, *([table, note(" ".join(notes))] if rows else []))
+
+
+def _cell(value: Any) -> str:
+    return cells.captioned(*value) if isinstance(value, Drawing) else cells.cell(value)
 
 
 def _dataset_rows(pipeline: Pipeline, notes: list[str]) -> tuple[Source, Ints]:
@@ -132,12 +136,13 @@ def _read(source: Source, rows: Ints, notes: list[str]) -> list[Mapping[str, Any
             columns = [name for name in source.schema.names if name not in voxels]
             if not (voxels and columns) or source.blocks.opener is not None:
                 raise _NotShown("Too much would have to be decoded to show its rows.")
-        found += rows_of(source.read(row, columns, Visit(0, 0, row)))
+        visit = Visit(0, 0, row, deferred=source.info.about.images)
+        found += map(decoded, rows_of(source.read(row, columns, visit)))
         if time.perf_counter() - began > _SECONDS and source.blocks.opener is None:
             break
     if columns:
         notes.append("Large scans are not decoded.")
-    return found
+    return list(drawn_rows(found, source, cells.SIDE))
 
 
 def _bytes_for(source: Source, row: Ints) -> int:

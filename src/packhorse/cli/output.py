@@ -10,7 +10,7 @@ from packhorse.messages import printable
 _ARGUMENT = re.compile(
     r'(?<![\w"-])(format|columns?|rows|separator|encoding|max_row_bytes|overflow|eos|line_ends'
     r"|delimiter|quote|header|types|missing|decimal|sheet|rate|split|dtype|eos_at"
-    r"|extra_rows|blank_lines)="
+    r"|extra_rows|blank_lines|unpaired|drawn_on)="
     r'("[^"]*"|False|None|\d+|\[[\d, ]+\]|\{"[^"]*": "\w+"\})?'
 )
 

@@ -14,7 +14,7 @@ from packhorse.util.arrays import is_array
 
 PICTURES = 6
 """The most thumbnails in a cell."""
-_SIDE = 96
+SIDE = 96
 _CHARACTERS, _LINES, _NUMBERS = 300, 8, 8
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff")
 _MOST_PIXELS = 50_000_000
@@ -41,6 +41,11 @@ def cell(value: Any) -> str:
             return markup.Html(items + _faint(f"and {len(value) - 4:,} more") * (len(value) > 4))
     value = value.item() if is_array(value) or isinstance(value, np.generic) else value
     return markup.isolate(_short(f"{value:.7g}" if type(value) is float else _as_text(value)))
+
+
+def captioned(tag: str, caption: list[str]) -> str:
+    """Render a picture with some lines under it."""
+    return markup.Html(tag + "".join(map(_faint, caption)))
 
 
 def _as_text(value: Any) -> str:
@@ -94,13 +99,13 @@ def thumbnail(value: Any) -> str:
     if isinstance(value, bytes) and value.startswith(_SIGNATURES):
         try:
             value = Image.open(io.BytesIO(value), formats=("PNG", "JPEG"))
-            value.draft(None, (_SIDE, _SIDE))
+            value.draft(None, (SIDE, SIDE))
             if value.width * value.height > _MOST_PIXELS:
                 return ""
             value.load()
         except (OSError, Image.DecompressionBombError):
             return ""
     if is_array(value):
-        return thumbnails.of_array(value, "thumbnail", _SIDE)
+        return thumbnails.of_array(value, "thumbnail", SIDE)
     pictured = isinstance(value, Image.Image) and min(value.size)
-    return thumbnails.of_image(value, "thumbnail", _SIDE) if pictured else ""
+    return thumbnails.of_image(value, "thumbnail", SIDE) if pictured else ""

@@ -21,13 +21,26 @@ _COLOURS = np.array(
 _WAVE = 160
 
 
-def _tag(image: Image.Image, alt: str, *, photo: bool = False) -> str:
+def url_of(image: Image.Image, *, photo: bool = False) -> str:
+    """Return an image as a URL that holds it."""
     buffer, kind = io.BytesIO(), "jpeg" if photo else "png"
     # Only the pixels: a photo's own tags may say where it was taken.
     Image.frombytes(image.mode, image.size, image.tobytes()).save(buffer, kind, quality=85)
-    encoded = base64.b64encode(buffer.getvalue()).decode()
+    return f"data:image/{kind};base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def tag_of(image: Image.Image, alt: str, *, photo: bool = False) -> str:
+    """Return an ``img`` tag of an image as it is."""
     size = f'width="{image.width}" height="{image.height}"'
-    return f'<img alt="{escape(alt)}" {size} src="data:image/{kind};base64,{encoded}">'
+    return f'<img alt="{escape(alt)}" {size} src="{url_of(image, photo=photo)}">'
+
+
+def colours_of(numbers: Any) -> Array:
+    """Return a colour for each number from 0. After a few, hues go round by the golden angle."""
+    numbers = np.asarray(numbers, np.int64)
+    hues = 2 * np.pi * (numbers[..., None] * 0.381966 - np.arange(3) / 3)
+    first = (numbers < len(_COLOURS))[..., None]
+    return np.asarray(np.where(first, _COLOURS[numbers % len(_COLOURS)], 150 + 105 * np.cos(hues)))
 
 
 def _fit_size(width: float, height: float, side: int = SIDE) -> tuple[int, int]:
@@ -37,13 +50,18 @@ def _fit_size(width: float, height: float, side: int = SIDE) -> tuple[int, int]:
 
 def of_image(image: Image.Image, alt: str, side: int = SIDE) -> str:
     """Return an ``img`` tag of a Pillow image in any mode."""
+    made = scaled(image, side)
+    return tag_of(made, alt, photo=max(image.size) >= side // 3 and made.mode == "RGB")
+
+
+def scaled(image: Image.Image, side: int) -> Image.Image:
+    """Return an image of any mode in RGB or RGBA, with a longer side of some length."""
     if image.mode == "F" or image.mode.startswith("I"):
         image = Image.fromarray(_to_bytes(np.asarray(image)))
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
     small = max(image.size) < side // 3
     how = Image.Resampling.NEAREST if small else Image.Resampling.LANCZOS
-    image = image.resize(_fit_size(*image.size, side), how)
-    return _tag(image, alt, photo=not small and image.mode == "RGB")
+    return image.resize(_fit_size(*image.size, side), how)
 
 
 def _to_bytes(values: Array) -> Array:
@@ -55,8 +73,8 @@ def _to_bytes(values: Array) -> Array:
     low, high = np.percentile(finite, [0.5, 99.5]) if len(finite) else (0, 0)
     if low == high and len(finite):
         low, high = finite.min(), finite.max()
-    scaled = np.nan_to_num((values - low) / ((high - low) or 1))
-    return np.asarray(255 * scaled.clip(0, 1)).astype(np.uint8)
+    shares = np.nan_to_num((values - low) / ((high - low) or 1))
+    return np.asarray(255 * shares.clip(0, 1)).astype(np.uint8)
 
 
 def of_array(array: Any, alt: str, side: int = SIDE) -> str:
@@ -83,10 +101,15 @@ def of_array(array: Any, alt: str, side: int = SIDE) -> str:
     pixels = on_host(array[every, every] if last else array[..., every, every])
     if pixels.dtype.kind not in "biuf":
         return ""
+    pixels = pixels if last or pixels.ndim < 3 else np.moveaxis(pixels, 0, 2)
+    return of_image(image_of(pixels), alt, side)
+
+
+def image_of(pixels: Array) -> Image.Image:
+    """Return numbers, with any channels last, as an image that spans their range."""
     if pixels.ndim == 3:  # A fourth channel need not be transparency, so it is left out.
-        pixels = pixels if last else np.moveaxis(pixels, 0, 2)
         pixels = pixels[..., 0] if pixels.shape[2] == 1 else pixels[..., :3]
-    return of_image(Image.fromarray(np.ascontiguousarray(_to_bytes(pixels))), alt, side)
+    return Image.fromarray(np.ascontiguousarray(_to_bytes(pixels)))
 
 
 def plane_of(shape: tuple[int, ...], mask: Array | None) -> int:
@@ -104,7 +127,7 @@ def of_slice(values: Array, mask: Array | None, aspect: float, alt: str) -> str:
     grey = Image.fromarray(np.ascontiguousarray(np.rot90(_to_bytes(values))))
     grey = grey.resize(size, Image.Resampling.BILINEAR)
     if mask is None:
-        return _tag(grey, alt)
+        return tag_of(grey, alt)
     labels = Image.fromarray(np.ascontiguousarray(np.rot90(mask)).astype(np.int32))
     ids = np.asarray(labels.resize(size, Image.Resampling.NEAREST))
     edge = np.zeros(ids.shape, bool)
@@ -112,7 +135,7 @@ def of_slice(values: Array, mask: Array | None, aspect: float, alt: str) -> str:
         edge |= ids != np.roll(ids, shift, axis)
     cover = np.where(ids > 0, np.where(edge, 1.0, 0.4), 0.0)[..., None]
     pixels = np.asarray(grey)[..., None] * (1 - cover) + _COLOURS[(ids - 1) % len(_COLOURS)] * cover
-    return _tag(Image.fromarray(pixels.astype(np.uint8)), alt)
+    return tag_of(Image.fromarray(pixels.astype(np.uint8)), alt)
 
 
 def of_sound(samples: Array) -> str:

@@ -91,7 +91,7 @@ def mask_columns(found: dict[str, FoundData], labels: Any) -> list[str]:
     if others := [n for n in found if n not in masks and like_masks and re.search(like_masks, n)]:
         raise PipelineError(
             f"Column {show(others[0])} looks like masks, whose class ids would be blended as colours. "
-            f'Pass labels={show([*masks, *others])}. If it holds pictures, call it such as "target".'
+            f'Pass labels=[{listing([*masks, *others])}]. For pictures, use a name like "target".'
         )
     return masks
 

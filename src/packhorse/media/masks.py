@@ -10,7 +10,7 @@ from packhorse.media.decoder import path_in
 from packhorse.media.images import ImageDecoder, read_header, turn_upright
 from packhorse.media.picture import Picture, Size
 from packhorse.messages import printable, show
-from packhorse.sources.columns import Columns
+from packhorse.sources.columns import Columns, values_of
 from packhorse.sources.steps import StepRows
 from packhorse.sources.visit import spread
 
@@ -35,10 +35,10 @@ class MaskDecoder(ImageDecoder):
 
     def __call__(self, columns: Columns, rows: StepRows) -> Columns:
         ((name, masks),) = super().__call__(columns, rows).items()
-        located = self.locate(columns, rows.source, rows.numbers)
+        values, located = values_of(name, masks), self.locate(columns, rows.source, rows.numbers)
 
         def aligned(at: int) -> Any:
-            mask, (path, row) = masks[at], located[at]
+            mask, (path, row) = values[at], located[at]
             for column, folder in self.images:
                 mask = self._aligned(mask, path, path_in(folder, row[column]))
             return mask
@@ -56,9 +56,9 @@ class MaskDecoder(ImageDecoder):
             if self.drawn_on is None and mask.size == stored == size:
                 raise DataError(
                     f"{printable(image)}: its EXIF tag turns or mirrors it, and its mask has no tag "
-                    "and fits either way. Look at one in ph.report, and pass "
+                    "and fits either way. Pass "
                     'drawn_on="upright" if the masks are of the images as viewers show them, or '
-                    'drawn_on="stored" if they are of the pixels in the files.'
+                    'drawn_on="stored" if they are of the pixels in the files. ph.report shows which.'
                 )
             if mask.size == stored and self.drawn_on != "upright":
                 return _turned(mask, size, orientation)

@@ -15,6 +15,7 @@ from packhorse.display import thumbnails
 from packhorse.display.markup import Html, escape, isolate, table
 from packhorse.display.values import clip_text, on_host
 from packhorse.errors import PackhorseError
+from packhorse.media.drawings import Drawing, decoded, drawn_rows
 from packhorse.media.images import ImageDecoder
 from packhorse.messages import count, redacted
 from packhorse.reporting.decoding import Decode, TextRun, fold_repeats, runs_of
@@ -56,15 +57,17 @@ def render_rows(
     about = source.info.about
     pictured = about.images or about.rates or _are_scans(source)
     wanted = min(len(split), (10 if pictured else 6) // (1 + split.evaluated))
-    shown, deadline = [], time.monotonic() + _SECONDS
+    shown, read, deadline = [], {}, time.monotonic() + _SECONDS
     for row in ((2 * np.arange(wanted) + 1) * len(split) // (2 * wanted)).tolist():
-        values = _read_row(source, row, list(summary.columns))
+        read[row] = _read_row(source, row, list(summary.columns))
+        if time.monotonic() > deadline:
+            break
+    drawn = drawn_rows(list(read.values()), source, thumbnails.SIDE)
+    for row, values in zip(read, drawn, strict=True):
         fields = list(_fields(values, source, summary.texts, decode))
         if tokens is not None:
             fields += _as_tokens(_read_row(tokens, row)[TOKENS], values, decode)
         shown.append((source.provenance.origin(row) or f"row {split.numbers(row):,}", fields))
-        if time.monotonic() > deadline:
-            break
     kinds = {field.kind for _, fields in shown for field in fields}
     notes = [f"Only the first {_COLUMNS} columns are shown."] * (len(values) > _COLUMNS)
     if decode is None and any(field.name == TOKENS for field in fields):
@@ -94,14 +97,14 @@ def _are_scans(source: Source) -> bool:
 def _read_row(source: Source, row: int, names: Sequence[str] = ()) -> dict[Any, Any]:
     """Read a row as a dict. The parts of a tuple get the ``names`` that the audit has given them."""
     rows = np.array([row])
-    visit = Visit(0, 0, rows)
+    visit = Visit(0, 0, rows, deferred=source.info.about.images)
     ids = sequences_of(source) if has_lengths(source) and not source.info.user_code else None
     if ids is not None and ids.lengths(rows)[0] > 1 << 20:  # One row may be a whole file of ids.
         runs, index = ids.locate(rows, visit)
         return {TOKENS: runs.values[runs.offsets[index[0]] : runs.offsets[index[0] + 1]]}
     found = rows_of(seeded(row, partial(source.fetch, rows, visit)))[0]
     if isinstance(found, Mapping):
-        return dict(found)
+        return decoded(found)
     if isinstance(found, tuple | list):
         return dict(
             zip(names if len(names) == len(found) else range(len(found)), found, strict=True)
@@ -208,11 +211,11 @@ def decode_start(source: Source, row: int, decode: Decode | None) -> str | None:
 
 def _as_tokens(ids: Array, row: dict[Any, Any], decode: Decode | None) -> list[_ShownValue]:
     """Show the number of a text's tokens, and what they spell if that is not the text."""
-    decoded, size = _of_tokens(ids, None, decode)
+    text, size = _of_tokens(ids, None, decode)
     spelled = _decode_runs(ids, None, decode)[0].text
     texts = (each[:_CHARACTERS].strip() for each in row.values() if isinstance(each, str))
     same = max(texts, key=len, default="") in spelled
-    return [size] if decode is None or same else [decoded, size]
+    return [size] if decode is None or same else [text, size]
 
 
 def _of_scan(row: dict[str, Any], is_volume: bool) -> Iterator[_ShownValue]:
@@ -273,6 +276,8 @@ def _of_value(name: str, value: Any, about: DatasetMetadata, prose: bool) -> Ite
     if name == IMAGES and about.chat is not None and about.chat.vision is not None:
         for each in value[:4]:
             yield from _of_value(name, _open_image(each), DatasetMetadata(""), False)
+    elif isinstance(value, Drawing):
+        yield _picture(name, value.tag, f"{name}: {value.caption[0]}", *value.caption[1:])
     elif isinstance(value, Image.Image):
         caption = f"{name}: {value.height} × {value.width}, {value.mode}"
         yield _picture(name, thumbnails.of_image(value, name), caption)
