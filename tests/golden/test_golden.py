@@ -60,6 +60,13 @@ TABLE_PIPELINES = {
     ),
 }
 
+CLASS_PIPELINES = {
+    "large classes": lambda: ph.from_dict(TABLE).sample(per_class=(2, 3), balance="y").batch(6),
+    "small classes": lambda: (
+        ph.from_dict(TABLE).sample(per_class=(4, 3), balance="g", size=120, seed=5).batch(12)
+    ),
+}
+
 STREAM_PIPELINES = {
     "shards": lambda: (
         documents(LENGTHS).stream(7).shuffle(2, buffer=12, open_blocks=3).pack(32).batch(2)
@@ -121,6 +128,7 @@ def record(batches):
 FILES = {
     "plans": PIPELINES,
     "table-plans": TABLE_PIPELINES,
+    "class-plans": CLASS_PIPELINES,
     "stream-plans": STREAM_PIPELINES,
     "scan-plans": SCAN_PIPELINES,
     "chat-plans": CHAT_PIPELINES,

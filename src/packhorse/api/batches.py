@@ -27,6 +27,7 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import WINDOW, Batcher
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.overflow import first_too_long
+from packhorse.plan.per_class import PerClass
 from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.sources.base import Source
 from packhorse.sources.block_source import blocks_under, in_blocks
@@ -165,6 +166,12 @@ class BatchOperators(Chain):
         if unique is not None:
             pipeline = endings.with_unique_keys(pipeline, tuple(checks.names("unique", unique)))
         pipeline = _whole_scans(pipeline, size) if whole_scans else pipeline
+        if isinstance(order := pipeline.order, PerClass):
+            if size != order.batch_size:
+                self._check_keeps_classes(f"A size of {size:,} for each rank")
+            if pipeline.batcher != Batcher() or schedule is not None:
+                self._check_keeps_classes("unique=, schedule=, or a max_length= that drops rows")
+            pipeline = replace(pipeline, drop_last=True)  # Levelling would split the last batches.
         return type(self)(pipeline if schedule is None else with_stages(pipeline, schedule))
 
     def bucket(
@@ -201,6 +208,7 @@ class BatchOperators(Chain):
         pipeline = self._unbatched()
         if pipeline.packed or pipeline.windows is not None:
             raise PipelineError("Packs and windows have one length already. Use .batch(size).")
+        self._check_keeps_classes(".bucket()")
         if pipeline.copies > 1:
             raise PipelineError("The copies of .repeat_each() can't be sorted. Use .batch(size).")
         if unique is not None:

@@ -7,11 +7,12 @@ from packhorse.errors import PipelineError
 from packhorse.fitted.classes import Classes
 from packhorse.fitted.standardizer import Standardizer
 from packhorse.loader.view import Loadable
-from packhorse.messages import listing, show
+from packhorse.messages import count, listing, show
 from packhorse.plan.batchers import Packer
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.groups import UniqueBatcher
 from packhorse.plan.order import Shuffle
+from packhorse.plan.per_class import PerClass
 from packhorse.plan.sample import Sample
 from packhorse.plan.whole_blocks import WholeBlocks
 from packhorse.sources.base import Call
@@ -112,6 +113,15 @@ class Chain(Loadable):
         if order.shuffled and not (isinstance(order, Shuffle) and order.prearranged):
             raise PipelineError("The data is shuffled already. Keep one .shuffle(seed).")
 
+    def _check_keeps_classes(self, what: str) -> None:
+        """Refuse what would break up the batches of ``.sample(per_class=)``."""
+        if isinstance(order := self._pipeline.order, PerClass):
+            raise PipelineError(
+                f"{what} would break up the batches of {order.classes:,} classes with "
+                f"{count(order.each, 'row')} each. Follow .sample(per_class=) with "
+                f".batch({order.batch_size}) alone. Its size= makes the epoch longer."
+            )
+
     def _check_not_causal(self, name: str) -> None:
         """Refuse to lay out the rows of a masked language model as those of a causal one."""
         pipeline = self._pipeline
@@ -143,6 +153,8 @@ class Chain(Loadable):
                 "generation=True. Use .batch(size) or .bucket(size)."
             )
         self._check_not_causal(call.partition("(")[0])
+        if call.startswith(("pack(", "repeat(", "repeat_each(")):
+            self._check_keeps_classes(f".{call}")
         if call.startswith("map("):
             self._check_not_isolated(call)
         later = [] if after_windows or pipeline.windows is None else ["windows(length)"]

@@ -147,6 +147,7 @@ def _source_flow(name: str, data: Dataset | Stream, seed: int, measured: bool, c
             f"The source {show(name)} is packed or batched. Mix the rows, and then write "
             "ph.mix(...).pack(length).batch(size)."
         )
+    data._check_keeps_classes("ph.mix()")
     if pipeline.isolated:
         raise PipelineError(
             f"The source {show(name)} is cut into isolated windows. Mix the documents, and then "

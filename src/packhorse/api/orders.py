@@ -1,8 +1,9 @@
 """Operators that say in which order the rows come."""
 
 import dataclasses
-from collections.abc import Iterable
-from typing import Self
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,10 +12,13 @@ from packhorse.api.chain import Chain
 from packhorse.api.splits import Keys, check_drawable
 from packhorse.errors import PipelineError, warn
 from packhorse.loader.view import View
-from packhorse.messages import show
+from packhorse.messages import listing, show
 from packhorse.passes import column_passes
+from packhorse.plan.per_class import PerClass
 from packhorse.plan.sample import Sample
+from packhorse.sources.base import Source
 from packhorse.sources.block_source import in_blocks
+from packhorse.sources.schema import Role
 from packhorse.util import checks
 from packhorse.util.arrays import Array
 from packhorse.util.hashing import digest_bytes
@@ -61,6 +65,7 @@ class OrderOperators(Chain, View):
         *,
         balance: Keys = None,
         weights: str | Iterable[float] | None = None,
+        per_class: tuple[int, int] | None = None,
         size: int | None = None,
         replace: bool = True,
         seed: int = 0,
@@ -69,6 +74,10 @@ class OrderOperators(Chain, View):
 
         Each is a column, or one value a row. ``size`` is the number of rows by default; with
         ``replace=False``, all that can be drawn, or for ``balance`` the smallest class from each.
+
+        With ``per_class=(P, K)``, every batch has P distinct classes and K rows of each, as metric
+        learning needs. Follow it with ``.batch(P * K)``. ``balance`` is then by default the column of
+        class ids, or else "label".
 
         >>> import packhorse as ph
         >>> ph.from_dict({"y": ["a", "a", "b"]}).sample(balance="y").probabilities.tolist()
@@ -88,6 +97,13 @@ class OrderOperators(Chain, View):
             )
         if source.blocks.bounds is not None:
             raise in_place_error("sample")
+        if per_class is not None:
+            if weights is not None or not replace:
+                raise PipelineError(
+                    "per_class= takes the classes in turn, and a small one's rows come again. Leave "
+                    "out weights= and replace=."
+                )
+            balance = _class_column(source) if balance is None else balance
         if (balance is None) == (weights is None):
             raise PipelineError(
                 'Pass one of balance= and weights=, as in .sample(balance="label").'
@@ -98,7 +114,7 @@ class OrderOperators(Chain, View):
             values = column_passes.weights_of(source, weights)
         else:
             values = column_passes.classes_of(source, "balance", balance)[0]
-        sample = Sample(
+        sample = _kind_of_sample(per_class, size)(
             seed=seed,
             values=values,
             balanced=balance is not None,
@@ -122,3 +138,33 @@ class OrderOperators(Chain, View):
             raise PipelineError("Rows have probabilities only after .sample().")
         weights = order.weights / order.weights.max()
         return np.asarray(weights / weights.sum())
+
+
+def _class_column(source: Source) -> str:
+    """Return the column whose classes ``per_class`` draws, if only one can be meant."""
+    schema = source.schema
+    names = schema.having(Role.CLASS) or ["label"] * ("label" in schema)
+    if len(names) != 1:
+        raise PipelineError(
+            f"per_class= needs to know which of {listing(names or schema.names)} has the classes. "
+            "Name it with balance=."
+        )
+    return names[0]
+
+
+def _kind_of_sample(per_class: Any, size: int | None) -> Callable[..., Sample]:
+    """Check ``per_class``, and return what makes the order."""
+    if per_class is None:
+        return Sample
+    if not isinstance(per_class, tuple | list) or len(per_class) != 2:
+        raise PipelineError(
+            "per_class must be a number of classes and of rows for each, such as (16, 4), found "
+            f"{show(per_class)}."
+        )
+    classes, each = (checks.whole("Each of per_class", n, most=2**15) for n in per_class)
+    if size is not None and (extra := -size % (classes * each)):
+        raise PipelineError(
+            f"size must be whole batches of {classes * each:,} rows, such as {size + extra:,}, found "
+            f"{size:,}."
+        )
+    return partial(PerClass, classes=classes, each=each)

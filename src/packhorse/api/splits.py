@@ -12,6 +12,7 @@ from packhorse.errors import DataError, PipelineError
 from packhorse.messages import count, show
 from packhorse.passes import column_passes
 from packhorse.plan import split
+from packhorse.plan.per_class import PerClass
 from packhorse.plan.sample import Sample
 from packhorse.sources.base import Source
 from packhorse.sources.windows import WindowShape
@@ -124,6 +125,11 @@ def _check_none_empty(parts: Ints, shares: dict[str, Fraction], units: str) -> I
 
 def check_drawable(order: Sample) -> Sample:
     """Refuse a sample that the rows can't give, or else return it."""
+    if isinstance(order, PerClass) and (present := len(order.present)) < order.classes:
+        raise PipelineError(
+            f"per_class= asks for {order.classes:,} distinct classes in a batch, and the rows have "
+            f"{present:,}. Lower its first number."
+        )
     if not order.available:
         raise DataError("There is nothing to draw: no row has a weight above 0.")
     if not order.with_replacement and (order.size or 0) > order.available:

@@ -25,6 +25,7 @@ from packhorse.loader.view import Loadable
 from packhorse.messages import printable, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.deal import Cursor
+from packhorse.plan.per_class import PerClass
 from packhorse.sources.visit import Trace
 from packhorse.sources.watch import Watch
 from packhorse.streams.build import flow_in
@@ -302,6 +303,8 @@ class Loader:
             cause = "there are no rows, or none with tokens that fit"
             if self._pipeline.drop_last:
                 cause = "drop_last=True needs a whole batch for every rank and accumulation step"
+            if isinstance(self._pipeline.order, PerClass):
+                cause = "every rank and accumulation step needs one, so raise size= in .sample()"
             if across_epochs:
                 raise DataError(f"The epoch has no batches: {cause}.")
             warn(f"The epoch has no batches: {cause}.")

@@ -8,6 +8,7 @@ from packhorse.io.remote.client import public_name
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
 from packhorse.plan.mix import weights_at_ends
+from packhorse.plan.per_class import PerClass
 from packhorse.plan.sample import Sample
 from packhorse.sources.base import Source
 from packhorse.streams.base import Flow
@@ -67,7 +68,11 @@ def _of_dataset(source: Source) -> Lineage:
 def _batching_steps(pipeline: Pipeline) -> list[str]:
     """Describe the order, the shape and the batches, in the words of a pipeline's ``repr``."""
     stages = Chain(pipeline)._describe_stages()[len(pipeline.source.info.calls) :]
-    if isinstance(order := pipeline.order, Sample):
+    if isinstance(order := pipeline.order, PerClass):
+        stages[0] += (
+            f", {order.classes:,} classes at a time with {count(order.each, 'row')} of each"
+        )
+    elif isinstance(order, Sample):
         stages[0] += ", with its classes balanced" if order.balanced else ", by weights"
     return stages + ["without a last batch that is not full"] * pipeline.drop_last
 

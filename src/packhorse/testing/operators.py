@@ -251,6 +251,7 @@ def _sample(case: Case) -> None:
     if case.data._pipeline.source.provenance.root.blocks.bounds is not None:
         _cache(case)
     weights = [case.number(0, 3) for _ in case.rows[:-1]] + [1]
+    _check_per_class(case, weights)
     kind, again = case.choose("weights", "balance"), case.choose(False, True)
     size = case.choose(None, case.number(1, 2 * len(weights) if again else sum(map(bool, weights))))
     options: dict[str, Any] = {kind: weights}
@@ -261,6 +262,20 @@ def _sample(case: Case) -> None:
     drawn = count_rows(case.rows)
     expect(size in (None, len(case.rows)), "sample() must draw as many rows as it is asked for.")
     expect(drawn.keys() <= allowed.keys() if again else drawn <= allowed, "sample() drew amiss.")
+
+
+def _check_per_class(case: Case, classes: list[int]) -> None:
+    """Draw batches by class beside the case, as no other ending may follow that order."""
+    wanted, each = case.number(1, len(set(classes))), case.number(1, 3)
+    data = case.data.sample(per_class=(wanted, each), balance=classes, size=4 * wanted * each)
+    order, rows = data._pipeline.order, len(classes)
+    drawn = order.epoch(rows, 0)(np.arange(order.length(rows)))
+    expect(
+        count_rows(list(data)) == count_rows([case.rows[at] for at in drawn]),
+        "sample() drew amiss.",
+    )
+    for batch in np.array(classes)[drawn].reshape(4, -1).tolist():
+        expect(list(Counter(batch).values()) == [each] * wanted, "per_class= must give P x K rows.")
 
 
 def _split_options(case: Case) -> dict[str, Any]:
