@@ -109,14 +109,24 @@ class Dataset(
         source = self._mapped(function, batched, random, remove_columns, version, adds, column)
         return self._with(source=source if shapes is None else with_shapes(source, shapes))
 
-    def cache(self, *, workers: Workers = "auto") -> Self:
-        """Run what is above once, in parallel where that is faster, and keep the rows in the cache."""
+    def cache(
+        self,
+        *,
+        workers: Workers = "auto",
+        images: Literal["jpeg"] | None = None,
+        quality: int | None = None,
+    ) -> Self:
+        """Run what is above once, in parallel where that is faster, and keep the rows in the cache.
+
+        Images are kept as raw pixels. With ``images="jpeg"``, RGB and grey ones are kept as JPEG of a
+        ``quality`` (90) instead, which is for data beyond memory. Masks always stay lossless.
+        """
         from packhorse.sources.stored import cache
 
         self._check_place("cache()")
-        source = self._pipeline.source
+        source, jpeg = self._pipeline.source, self._jpeg_encoder(images, quality)
         with wait_for_ranks():
-            kept = cache(row_passes.evaluate_on_workers(source, "cache", workers))
+            kept = cache(row_passes.evaluate_on_workers(source, "cache", workers, jpeg))
         if isinstance(self._pipeline.order, Sample) and len(kept) != len(source):
             raise PipelineError(
                 "A map has changed the number of rows, which .sample() has weighed already. "
@@ -226,12 +236,14 @@ class Dataset(
         *,
         format: Literal["store", "megatron", "parquet", "jsonl", "csv", "tsv"] | None = None,
         overwrite: bool = False,
+        images: Literal["jpeg"] | None = None,
+        quality: int | None = None,
     ) -> Self:
         """Write the rows, as iterating gives them, to a file or a store that ``ph.read(path)`` opens.
 
         A path that ends in .parquet, .jsonl, .csv or .tsv is a file of that format, and any other is a
         store, unless ``format`` says otherwise. One that holds just these rows is left as it is.
-        Returns the saved data.
+        Returns the saved data. ``images`` and ``quality`` are as for ``cache``.
 
         With ``format="megatron"``, the token ids alone go into ``path.bin`` and ``path.idx``.
         """
@@ -239,7 +251,8 @@ class Dataset(
 
         self._check_place("save(path)")
         chosen = format_to_save(path, format, "megatron")
-        source = row_passes.evaluate_on_workers(self._as_shown(), "save", "auto")
+        jpeg = self._jpeg_encoder(images, quality, chosen)
+        source = row_passes.evaluate_on_workers(self._as_shown(), "save", "auto", jpeg)
         if chosen in FILE_FORMATS:
             file = save_source(source, path, chosen, overwrite)
             return type(self)(Pipeline(file, split=self._pipeline.split))
@@ -397,11 +410,24 @@ class Stream(StreamOperators):
             data.IterableDataset.register(Stream)
         return type(self)
 
-    def cache(self, *, workers: Workers = "auto") -> Dataset:
+    def cache(
+        self,
+        *,
+        workers: Workers = "auto",
+        images: Literal["jpeg"] | None = None,
+        quality: int | None = None,
+    ) -> Dataset:
         """Read the stream once, into a Dataset that lasts as long as it is in use."""
         from packhorse.loader.streams.storing import store_stream
 
-        return Dataset(Pipeline(store_stream(self._whole_flow("cache()"), None, False, workers)))
+        flow = self._whole_flow("cache()")
+        if "random crop" in build.random_steps(flow):
+            raise PipelineError(
+                "The random crop is random, so .cache() would fix one draw for every epoch. Put it "
+                "after .cache(). To keep one draw on purpose, use .save(path)."
+            )
+        jpeg = self._jpeg_encoder(images, quality)
+        return Dataset(Pipeline(store_stream(flow, None, False, workers, jpeg)))
 
     def save(
         self,
@@ -409,14 +435,19 @@ class Stream(StreamOperators):
         *,
         format: Literal["store", "parquet", "jsonl", "csv", "tsv"] | None = None,
         overwrite: bool = False,
+        images: Literal["jpeg"] | None = None,
+        quality: int | None = None,
     ) -> Dataset:
         """Read the stream once, into a file or a store that ``ph.read(path)`` opens."""
         from packhorse.loader.streams.storing import store_stream
 
         chosen, flow = format_to_save(path, format), self._whole_flow("save(path)")
+        jpeg = self._jpeg_encoder(images, quality, chosen)
         if chosen in FILE_FORMATS:
             return Dataset(Pipeline(save_flow(flow, path, chosen, overwrite)))
-        return Dataset(Pipeline(store_stream(flow, checks.folder("path", path), overwrite, "auto")))
+        return Dataset(
+            Pipeline(store_stream(flow, checks.folder("path", path), overwrite, "auto", jpeg))
+        )
 
     def _whole_flow(self, call: str) -> Flow:
         """Return the flow of the rows with every operator applied, for a call that reads them all."""

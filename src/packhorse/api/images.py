@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -17,6 +17,9 @@ from packhorse.pipeline import Pipeline
 from packhorse.sources.schema import OBJECT, Role
 from packhorse.util import checks
 from packhorse.util.arrays import PLAIN_MODES
+
+if TYPE_CHECKING:
+    from packhorse.store.jpeg import JpegEncoder
 
 Size = int | tuple[int, int]
 Mode = Literal["RGB", "L", "RGBA", "F", "P"]
@@ -135,6 +138,36 @@ class ImageOperators(ColumnOperators):
             )
         both = np.broadcast_arrays(means, spreads)
         return self._derive(Normalize(names, Levels(*(tuple(each.tolist()) for each in both))))  # type: ignore[arg-type]
+
+    def _jpeg_encoder(
+        self, images: str | None, quality: int | None, format: str = "store"
+    ) -> "JpegEncoder | None":
+        """Check the options with which ``cache`` and ``save`` keep images as JPEG."""
+        checks.one_of("images", images, (None, "jpeg"))
+        if images is None:
+            if quality is not None:
+                raise PipelineError('quality= is for JPEG. Pass images="jpeg" with it.')
+            return None
+        from packhorse.store.jpeg import JpegEncoder
+
+        if format != "store":
+            raise PipelineError(
+                f'images="jpeg" is for a store, and not for {format}. Leave it out.'
+            )
+        quality = 90 if quality is None else checks.whole("quality", quality, most=100)
+        schema = self._pipeline.source.schema
+        columns = tuple(
+            each.name
+            for each in schema
+            if (each.role, each.dtype) == (Role.IMAGE, OBJECT) and "mask" not in each.name.lower()
+        )
+        if not columns:
+            raise PipelineError(
+                f'images="jpeg" needs a column of Pillow images that are no masks, and there is none '
+                f"among {listing(schema.names)}. Decode with .images(column) first, and put "
+                ".normalize() and any map that makes tensors afterwards."
+            )
+        return JpegEncoder(columns, quality)
 
     def _image_columns(self, call: str, columns: Names, *roles: Role) -> tuple[str, ...]:
         """Return the columns that a call is for: those that are named, or all that have some roles."""

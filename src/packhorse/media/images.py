@@ -8,20 +8,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any
 
-import simplejpeg
 from PIL import Image, UnidentifiedImageError
 
 from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.media.decoder import Decoder
-from packhorse.media.picture import Decoded, Picture, is_put_off
+from packhorse.media.picture import Decoded, Picture, decode_jpeg, is_put_off
 from packhorse.media.pixels import PixelFormat, convert_mode, to_class_ids
 from packhorse.messages import count
 from packhorse.sources.columns import Columns
 from packhorse.sources.schema import OBJECT, Field, Role
 from packhorse.sources.steps import StepRows
 from packhorse.sources.visit import spread
-from packhorse.util.arrays import read_only
 
 if TYPE_CHECKING:
     from packhorse.store.metadata import DatasetMetadata
@@ -111,23 +109,12 @@ class ImageDecoder(Decoder):
     def _decode_jpeg(
         self, item: str | bytes, size: tuple[int, int], orientation: int, spare: float
     ) -> Decoded | None:
-        """Decode a JPEG at a half, a quarter or an eighth, if it is so many times larger than needed.
-
-        A file with any flaw gives None, and is left to Pillow, which forgives it or names it.
-        """
-        shrink = next((each for each in (8, 4, 2) if each <= spare), 1)
-        width, height = (-(-side // shrink) for side in size)
-        colours = "RGB" if self.mode == "RGB" else "GRAY"
+        """Decode a file by ``decode_jpeg``. One that can't be read is left to Pillow too."""
         try:
             with self.open_item(item) as stream:
-                pixels = simplejpeg.decode_jpeg(
-                    stream.read(), colours, min_width=width, min_height=height, strict=True
-                )
+                return decode_jpeg(stream.read(), self.mode, size, orientation, spare)
         except (ValueError, OSError):
             return None
-        if pixels.shape[:2] != (height, width):
-            return None
-        return Decoded(read_only(pixels.reshape(-1)), (width, height), shrink, orientation)
 
     def decode(self, stream: IO[bytes], row: Mapping[str, Any]) -> Image.Image:
         return self._prepare(_open_image(stream, self.page))

@@ -5,17 +5,19 @@ batch. Any other reader, such as a map, gets ``Picture.value()``, which has the 
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import simplejpeg
 from PIL import Image
 
 from packhorse.media.levels import BYTES, Levels
 from packhorse.media.resample import resample
 from packhorse.sources.columns import Columns
 from packhorse.sources.visit import Visit, spread
-from packhorse.util.arrays import GREYS, Array, RawImage, is_mask, is_plain_image
+from packhorse.util.arrays import GREYS, Array, RawImage, is_mask, is_plain_image, read_only
 
 Size = tuple[int, int]
 """A width and a height."""
@@ -48,6 +50,27 @@ class Decoded(NamedTuple):
     orientation: int = 1
 
 
+def decode_jpeg(
+    data: bytes | Array, mode: str, size: Size, orientation: int, spare: float
+) -> Decoded | None:
+    """Decode a JPEG at a half, a quarter or an eighth, if it is so many times larger than needed.
+
+    A file with any flaw gives None, and is left to Pillow, which forgives it or names it.
+    """
+    shrink = next((each for each in (8, 4, 2) if each <= spare), 1)
+    width, height = (-(-side // shrink) for side in size)
+    colours = "RGB" if mode == "RGB" else "GRAY"
+    try:
+        pixels = simplejpeg.decode_jpeg(
+            data, colours, min_width=width, min_height=height, strict=True
+        )
+    except ValueError:
+        return None
+    if pixels.shape[:2] != (height, width):
+        return None
+    return Decoded(read_only(pixels.reshape(-1)), (width, height), shrink, orientation)
+
+
 class Picture(msgspec.Struct, frozen=True, eq=False):
     """An upright image of a known mode and size, with what is yet to be done to it.
 
@@ -70,6 +93,9 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
             return value
         if type(value) is RawImage:
             size = value.width, value.height
+            if value.jpeg:
+                quick = partial(decode_jpeg, value.pixels, value.mode, size, 1)
+                return cls(value.mode, size, value.to_pillow, quick)
             return cls(value.mode, size, value.to_pillow, lambda _: Decoded(value.pixels, size))
         return cls(value.mode, value.size, lambda: value) if is_plain_image(value) else None
 

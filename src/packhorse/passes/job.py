@@ -48,16 +48,25 @@ class Pass(Job):
     """Whether the user's maps may give another number of rows than they were given."""
     scans: bool = False
     """Whether the rows are whole scans. A worker has one at a time, as they are large."""
+    image_rows: int | None = None
+    """If the rows have images, how many a run may have. They are made on workers, with any code."""
 
     @property
     def user_code(self) -> bool:
-        return not self.scans or self.source.info.user_code
+        return not (self.scans or self.image_rows) or self.source.info.user_code
+
+    @property
+    def suits_threads(self) -> bool:
+        return bool(self.image_rows) and not self.user_code
 
     @cached_property
     def size(self) -> int:
         """The number of rows in every run but the last."""
         batched = self.batched or any(call.batched for call in self.source.info.calls)
-        size = min(_BATCHED_ROWS if batched else _ROWS, self.source.info.max_read_rows)
+        size = min(
+            _BATCHED_ROWS if batched else min(_ROWS, self.image_rows or _ROWS),
+            self.source.info.max_read_rows,
+        )
         return 1 if self.scans else size
 
     def run(self, start: int = 0, workers: Workers = "auto") -> RunResults[Any]:

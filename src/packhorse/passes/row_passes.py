@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from packhorse.errors import DataError, PipelineError
 from packhorse.passes.job import Pass, check_not_random, with_progress
 from packhorse.plan.keys import derive
+from packhorse.plan.permutation import Permutation
 from packhorse.sources.base import Call, Source
 from packhorse.sources.columns import Columns, count_images, plain_values
 from packhorse.sources.mapped import Mapped, kept_rows
@@ -20,18 +21,23 @@ from packhorse.sources.randomness import seeded
 from packhorse.sources.runs import read_in_runs
 from packhorse.sources.schema import IMAGES, SPANS
 from packhorse.sources.sequences import has_lengths, no_tokens, sequences_of, token_runs
+from packhorse.sources.steps import has_steps
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Ints
+from packhorse.util.hashing import digest
 from packhorse.workers.runner import Workers, WorkerSettings
 
 if TYPE_CHECKING:
     from packhorse.sources.arrow_rows import ArrowRows
+    from packhorse.store.jpeg import JpegEncoder
     from packhorse.store.parts import Part, Position
 
 _PART_SECONDS = 2.0
 _CHAT_ROWS = 1024
 _TRIED_ROWS = 8
+_SAMPLED_ROWS, _SAMPLED_BYTES = 32, 128 << 20
+_RUN_BYTES = 8 << 20
 
 
 def _gather(title: str, job: Pass, workers: Workers = "auto") -> Ints:
@@ -132,32 +138,70 @@ def _columns(source: Source, rows: Ints, visit: Visit) -> Columns:
     return source.read(rows, None, visit)
 
 
-def evaluate_on_workers(source: Source, verb: str, workers: Workers) -> Source:
-    """Return a source of the same rows that runs the user's code on workers when it is stored."""
+def evaluate_on_workers(
+    source: Source, verb: str, workers: Workers, jpeg: "JpegEncoder | None" = None
+) -> Source:
+    """Return the same rows, whose images and user's code are run on workers when they are stored."""
     WorkerSettings(workers)  # A wrong number is refused even if no worker is needed.
     check_not_random(source, verb)
-    return _EvaluatedOnWorkers(source, verb, workers) if source.info.user_code else source
+    decodes = source.info.about.images and has_steps(source)
+    if source.info.user_code or ((decodes or jpeg) and len(source)):
+        return _EvaluatedOnWorkers(source, verb, workers, jpeg)
+    return source
 
 
-def _table(source: Source, rows: Ints, visit: Visit) -> Any:
-    return source.arrow.table(rows, visit)
+def _table(source: Source, jpeg: "JpegEncoder | None", rows: Ints, visit: Visit) -> Any:
+    table = source.arrow.table(rows, visit)
+    return table if jpeg is None else jpeg(table)
 
 
 class _EvaluatedOnWorkers(Operator):
-    """Rows of the user's code, whose parts for a store are made on workers."""
+    """Rows of the user's code or with images, whose parts for a store are made on workers."""
 
-    def __init__(self, inner: Source, verb: str, workers: Workers) -> None:
+    def __init__(
+        self, inner: Source, verb: str, workers: Workers, jpeg: "JpegEncoder | None"
+    ) -> None:
         super().__init__(inner)
-        self._job = Pass(inner, partial(_table, inner), verb=verb, resizable=True)
-        self._workers = workers
+        self._verb, self._workers, self._jpeg = verb, workers, jpeg
 
     @property
     def cache_key(self) -> str | None:
-        return self.inner.cache_key
+        key, jpeg = self.inner.cache_key, self._jpeg
+        return (
+            key if key is None or jpeg is None else digest(key, "jpeg", jpeg.columns, jpeg.quality)
+        )
 
     @property
     def arrow(self) -> "ArrowRows":
-        return self.inner.arrow._replace(parts=self._parts)
+        # The user's code may keep a state, which a sample would disturb.
+        total = None if self.info.user_code else lambda: self._sample[0] * len(self)
+        return self.inner.arrow._replace(parts=self._parts, total=total)
+
+    @cached_property
+    def _sample(self) -> tuple[float, int]:
+        """The mean bytes of some rows from all over the data as stored, and the most when raw."""
+        # Rows from all over data in blocks would have every block decoded.
+        among = len(self) if self.blocks.bounds is None else min(len(self), _SAMPLED_ROWS)
+        rows = Permutation(among, 0)(np.arange(min(among, _SAMPLED_ROWS)))
+        raw, stored = [], []
+        for row in rows[:, None]:
+            table = self.inner.arrow.table(row, Visit(0, 0, row))
+            raw.append(table.nbytes)
+            stored.append((table if self._jpeg is None else self._jpeg(table)).nbytes)
+            if sum(raw) > _SAMPLED_BYTES and len(raw) >= _TRIED_ROWS:
+                break
+        return sum(stored) / len(stored), max(raw)
+
+    @property
+    def _job(self) -> Pass:
+        """The pass over all rows. Its runs are short where images are large, to bound its memory."""
+        inner, rows = self.inner, None
+        if not self.info.user_code:
+            rows = max(1, _RUN_BYTES // max(1, self._sample[1]))
+        elif self.info.about.images:
+            rows = max(1, 4 * _RUN_BYTES // max(1, int(inner.arrow.sizes(np.arange(1))[0])))
+        read = partial(_table, inner, self._jpeg)
+        return Pass(inner, read, verb=self._verb, resizable=True, image_rows=rows)
 
     def _parts(self, position: "Position") -> "Iterator[Part]":
         from packhorse.sources.arrow_rows import part_of

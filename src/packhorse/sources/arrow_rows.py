@@ -33,6 +33,8 @@ class ArrowRows(NamedTuple):
     """Gives some rows, with their origins if they have any."""
     parts: Callable[[Position], Iterator[Part]]
     """Gives all rows from a position on, in parts of bounded size."""
+    total: Callable[[], float] | None = None
+    """Estimates the bytes of all rows from a sample, if they have images that are yet to be made."""
 
     @classmethod
     def of(

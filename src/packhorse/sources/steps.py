@@ -15,7 +15,7 @@ from packhorse.messages import listing
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Source, SourceInfo, StepInfo
 from packhorse.sources.columns import Columns, Fetched, count_of
-from packhorse.sources.operators import Operator
+from packhorse.sources.operators import Operator, operators
 from packhorse.sources.randomness import generators
 from packhorse.sources.schema import Field, Schema
 from packhorse.sources.sequences import Sequences
@@ -203,7 +203,8 @@ class Derived(Operator):
     def _table(self, rows: Ints, visit: Visit) -> "pa.Table":
         from packhorse.sources.arrow_rows import read_table, stored_form, table_from
 
-        if self.info.user_code or not len(rows):
+        # A table of ``inner`` would have the images that the step replaces, decoded at full size.
+        if self.info.user_code or not len(rows) or self.step.defers:
             return read_table(self, rows, visit)
         # The other columns stay in the form that they have.
         table = self.inner.arrow.table(rows, visit)
@@ -224,3 +225,8 @@ class Derived(Operator):
                 stride = -(-len(inner) // MOST_PATHS) if inner.blocks.bounds is None else 1
                 rows = np.arange(0, min(len(inner), stride * MOST_PATHS), stride or 1)
                 watch.add_paths(self.step.paths(inner, rows))
+
+
+def has_steps(source: Source) -> bool:
+    """Return whether reading a source runs any step."""
+    return any(isinstance(each, Derived) for each in operators(source))

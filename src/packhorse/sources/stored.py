@@ -204,6 +204,11 @@ def copy_build(source: Source, verb: str) -> Build:
     )
 
 
+def _checked_build(source: Source, verb: str) -> Build:
+    """Describe the same build for ``cache`` and ``save``, which say what images will take."""
+    return replace(copy_build(source, verb), checks_room=True, total=source.arrow.total)
+
+
 def open_made_store(
     source: Source, store: Store, vocabulary: Vocabulary | None = None
 ) -> StoreSource:
@@ -224,7 +229,9 @@ def repeat_warnings(source: StoreSource) -> StoreSource:
 
 def cache(source: Source) -> StoreSource:
     """Put a source's rows into the cache unless they are there, and return them as a source."""
-    return open_made_store(source, cached(copy_build(source, "Caching")), source.info.vocabulary)
+    return open_made_store(
+        source, cached(_checked_build(source, "Caching")), source.info.vocabulary
+    )
 
 
 def save(source: Source, folder: Path, overwrite: bool) -> StoreSource:
@@ -236,6 +243,6 @@ def save(source: Source, folder: Path, overwrite: bool) -> StoreSource:
         ):
             update_tokenizer_facts(there, source.info.vocabulary)
             return StoreSource(there, (), source.info.vocabulary)
-    store = build_at(folder, copy_build(source, "Saving"), overwrite=overwrite)
+    store = build_at(folder, _checked_build(source, "Saving"), overwrite=overwrite)
     update_tokenizer_facts(store, source.info.vocabulary)
     return repeat_warnings(StoreSource(store, (), source.info.vocabulary))

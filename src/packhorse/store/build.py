@@ -17,7 +17,9 @@ from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.parts import Part, Parts, Position, StartOver
 from packhorse.store.read import Store
 from packhorse.store.recheck import Trial, begins_like_build, passes_trials, run_trials
+from packhorse.store.room import bytes_in, check_room
 from packhorse.store.types import narrow_ids
+from packhorse.store.values import IMAGE
 from packhorse.util.hashing import digest, same_keys
 from packhorse.util.progress import Progress
 
@@ -54,6 +56,10 @@ class Build:
     """Whether to show no progress, as this is a step of some work that shows its own."""
     trial: Trial = lambda number: None
     """A function that makes a few rows afresh, since no recipe wholly covers the user's code."""
+    checks_room: bool = False
+    """Whether to say the size of a store of images beforehand, and refuse one that would not fit."""
+    total: Callable[[], float] | None = None
+    """A function that estimates that size. Without one, the first part shows it."""
 
 
 class StaleStoreError(StoreError):
@@ -149,11 +155,17 @@ def build_locked(folder: Path, build: Build, why: str = "", *, temporary: bool =
         title = f"{build.verb} {build.about.source}" + (f" ({why})" if why else "")
         _log.info("%s", printable(title))
         should_warn = temporary and not build.quiet
+        unchecked = build.checks_room and build.total is None
+        if build.checks_room and build.total is not None:
+            check_room(title, build.total(), staging)
         with Progress(title, quiet=build.quiet) as progress:
             for part in build.parts(parts.position):
                 table = narrow_ids(part.table, build.about.vocabulary.size)
                 with writing(folder):
                     parts.add(replace(part, table=table))
+                if unchecked and part.share and (build.about.images or IMAGE in table.schema.types):
+                    check_room(title, bytes_in(staging) / part.share, staging)
+                unchecked = False
                 progress.update(part.share)
                 if should_warn and progress.is_slow:
                     should_warn = False

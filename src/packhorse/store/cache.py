@@ -16,6 +16,7 @@ from packhorse.store.cache_folder import cache_folder
 from packhorse.store.files import writing
 from packhorse.store.lock import hidden_sibling, locked
 from packhorse.store.read import Store
+from packhorse.store.room import bytes_in
 from packhorse.util.hashing import digest
 
 # Nothing else in the cache folder is ever listed or removed.
@@ -104,7 +105,7 @@ def entries() -> list[CacheEntry]:
             except StoreError:
                 status = "damaged"
         with contextlib.suppress(FileNotFoundError):  # It was finished or removed meanwhile.
-            size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+            size = bytes_in(folder)
             found.append(CacheEntry(name, status, size, folder.stat().st_mtime, manifest))
     return sorted(found, key=lambda entry: entry.modified)
 

@@ -39,7 +39,7 @@ IMAGE = pa.struct(
         "pixels": pa.large_binary(),
     }
 )
-"""The type of a Pillow image that is stored without compression."""
+"""The type of a Pillow image that is stored without compression, unless its mode says so."""
 _SCALARS = {str: pa.large_string(), bytes: pa.large_binary(), bool: pa.bool_()}
 _NUMBERS = {int: pa.int64(), float: pa.float64()}
 _INFERRED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)

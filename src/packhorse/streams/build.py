@@ -11,11 +11,11 @@ from packhorse.plan.batchers import Batcher
 from packhorse.plan.order import Shuffle
 from packhorse.sources.base import Source
 from packhorse.sources.operators import rebased
-from packhorse.streams.base import Flow, StreamPlaceholder
+from packhorse.streams.base import Flow, FlowOperator, StreamPlaceholder
 from packhorse.streams.operators import BULK, GatherFlow
 from packhorse.streams.reading import BUFFER
 from packhorse.streams.rows import WorkerPlaceholder
-from packhorse.streams.stages import Evaluate, Stage, add_stage
+from packhorse.streams.stages import Evaluate, Stage, StagedFlow, add_stage
 
 _LEAST_ROWS = 64
 
@@ -56,6 +56,14 @@ def planning_flow(pipeline: Pipeline) -> Flow:
         return GatherFlow(ordered_flow(pipeline), _LEAST_ROWS)
     window = pipeline.batcher.window
     return GatherFlow(ordered_flow(pipeline), window, BULK if window == BUFFER else None)
+
+
+def random_steps(flow: Flow) -> set[str]:
+    """Return the names of the random steps that are run to make a flow's rows."""
+    stages = flow.stages if isinstance(flow, StagedFlow) else ()
+    sources = [*flow.datasets, *(each.template for each in stages if isinstance(each, Evaluate))]
+    beneath = [flow.inner] if isinstance(flow, FlowOperator) else flow.mixed_sources.values()
+    return set[str]().union(*(each.info.random for each in sources), *map(random_steps, beneath))
 
 
 def worker_template(template: Source) -> Source:

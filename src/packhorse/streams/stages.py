@@ -72,13 +72,13 @@ class Evaluate(Stage):
     name = "map"
 
     def __init__(self, template: Source) -> None:
-        self._template, self.random = template, bool(template.info.random)
+        self.template, self.random = template, bool(template.info.random)
         self.calls, self.user_code = template.info.calls, template.info.user_code
         self.keeps_rows = not self.user_code
 
     def __call__(self, rows: StreamRows, visit: Visit) -> StreamRows:
         source, every, origins = (
-            rebased(self._template, rows),
+            rebased(self.template, rows),
             np.arange(len(rows)),
             rows.row_origins,
         )
@@ -91,7 +91,7 @@ class Evaluate(Stage):
         return Chunk(fetched, origins, source.info.about)
 
     def about(self, about: DatasetMetadata) -> DatasetMetadata:
-        return self._template.info.about
+        return self.template.info.about
 
 
 class Filter(Stage):

@@ -26,18 +26,29 @@ GREYS = [level for level in range(256) for _ in "RGB"]
 """The palette of an image of class ids, in which each id is its own grey."""
 
 
-class RawImage:
-    """An image as a store holds it, whose ``pixels`` are a flat view of its bytes."""
+JPEG = " as JPEG"
+"""What follows the mode of a stored image whose bytes are a JPEG file's. It is stored format."""
 
-    __slots__ = ("height", "mode", "pixels", "width")
+
+class RawImage:
+    """An image as a store holds it, whose ``pixels`` are a flat view of its bytes, or of a ``jpeg``."""
+
+    __slots__ = ("height", "jpeg", "mode", "pixels", "width")
 
     def __init__(self, mode: str, width: int, height: int, pixels: Array) -> None:
-        self.mode, self.width, self.height, self.pixels = mode, width, height, pixels
+        self.mode, self.jpeg = mode.removesuffix(JPEG), mode.endswith(JPEG)
+        self.width, self.height, self.pixels = width, height, pixels
 
     def to_pillow(self) -> Any:
         """Return a copy as a Pillow image."""
         from PIL import Image
 
+        if self.jpeg:
+            import simplejpeg
+
+            grey = self.mode == "L"
+            pixels = simplejpeg.decode_jpeg(self.pixels, "GRAY" if grey else "RGB")
+            return Image.frombytes(self.mode, (self.width, self.height), pixels.data)
         image = Image.frombytes(self.mode, (self.width, self.height), self.pixels.data)
         if self.mode == "P":
             image.putpalette(GREYS)

@@ -7,7 +7,7 @@ from typing import Any
 
 from packhorse.sources.visit import Trace
 from packhorse.streams.base import WorkMap, run_inline
-from packhorse.streams.stages import StageWork
+from packhorse.streams.stages import Evaluate, StageWork
 from packhorse.workers.job import Job
 from packhorse.workers.runner import Runner, WorkerSettings
 
@@ -20,7 +20,11 @@ class _StageJob(Job):
 
     @property
     def user_code(self) -> bool:
-        return True
+        return self.work.user_code
+
+    @property
+    def suits_threads(self) -> bool:
+        return not self.user_code
 
     def __call__(self, item: Any, trace: Trace) -> Any:
         return self.work(item, trace)
@@ -35,18 +39,22 @@ class _StageJob(Job):
         return rows.data, rows.row_origins.numbers
 
 
-def stage_runner(settings: WorkerSettings) -> WorkMap:
-    """Return the function with which a stream runs its stages under a loader's settings."""
-    return partial(_run, settings)
+def stage_runner(settings: WorkerSettings, threads: bool = False) -> WorkMap:
+    """Return the function with which a stream runs its stages under a loader's settings.
+
+    With ``threads``, stages without the user's code that decode images get workers too.
+    """
+    return partial(_run, settings, threads)
 
 
 def _run(
-    settings: WorkerSettings, work: StageWork, items: Iterator[Any]
+    settings: WorkerSettings, threads: bool, work: StageWork, items: Iterator[Any]
 ) -> Generator[Any, None, None]:
-    if not work.user_code:  # A tokenizer has threads of its own.
+    threads = threads and all(isinstance(stage, Evaluate) for stage in work.stages)
+    if not (work.user_code or threads):  # A tokenizer has threads of its own.
         yield from run_inline(work, items)
         return
-    runner = Runner(_StageJob(work), replace(settings, depth=16))
+    runner = Runner(_StageJob(work), replace(settings, depth=16 if work.user_code else 2))
     try:
         for _, (rows, skipped) in runner.run(items):
             rows.bind(work.datasets)
