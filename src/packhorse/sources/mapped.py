@@ -183,7 +183,7 @@ class Mapped(UserCode, Operator):
         if size != len(rows):  # An earlier map has changed their number, so none can be named.
             rows = np.repeat(rows[:1], size)
             visit = Visit(visit.seed, visit.epoch, rows, visit.trace)
-        function = minding_masks(call.function) if self.info.about.images else call.function
+        function = minding_masks(function) if self.info.about.images else function
         extra = []
         if call.random:
             key = derive(visit.seed, "map", self._depth, visit.epoch)
