@@ -1,7 +1,7 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 
-.PHONY: demo test test-slow test-bounds test-install test-vision test-no-torch lint bench
+.PHONY: demo test test-slow test-bounds test-install test-vision test-no-torch lint bench bench-images
 
 demo: .venv-demo/.installed
 	.venv-demo/bin/packhorse demo
@@ -40,6 +40,10 @@ lint: .venv/.installed
 bench: .venv-bench/.installed
 	.venv-bench/bin/python -m pip uninstall --quiet --yes torchvision
 	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+bench-images: .venv-vision/.installed
+	.venv-vision/bin/python -m pip install --quiet spdl
+	.venv-vision/bin/python -m benchmarks images $(ARGS)
 
 .venv/.installed: GROUPS = --group test --group lint
 .venv-no-torch/.installed: GROUPS = --group no-torch

@@ -50,7 +50,9 @@ BENCHMARKS = (
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
-    parser.add_argument("names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)} (default: all)")
+    parser.add_argument(
+        "names", nargs="*", help=f"any of: {', '.join(BENCHMARKS)} (default: all but images)"
+    )
     parser.add_argument("--texts", type=Path, help="a folder of texts (default: Python's modules)")
     parser.add_argument("--images", type=Path, help="a folder of JPEG photos (default: made up)")
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl (default: made up)")
@@ -73,7 +75,7 @@ def main():
         os.environ["PACKHORSE_PROGRESS"] = "0"
         os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
         os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
-        for name in options.names or BENCHMARKS:
+        for name in options.names or [each for each in BENCHMARKS if each != "images"]:
             importlib.import_module(f"benchmarks.{name}").run(options)
 
 

@@ -1,61 +1,109 @@
-"""Decoding and resizing photos, with the same Pillow code for every contender."""
+"""A random crop to 224, a flip and normalising, from JPEG files to float32 batches.
 
+It needs torchvision, and so runs in an environment of its own, by `make bench-images`.
+"""
+
+import os
+import random
 import subprocess
 import sys
 import time
 import warnings
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
+import simplejpeg
 import torch
 from PIL import Image
 
 import packhorse as ph
-from benchmarks.harness import Contender, bar, count_rows, race
-from benchmarks.samples import Photos
-from benchmarks.torch_samples import torch_loader
+from benchmarks.harness import Contender, bar, race
 
-SIZE, EPOCHS = 32, 20
-
-
-def with_packhorse(photos, _, epochs=EPOCHS):
-    return count_rows(ph.Loader(ph.from_dataset(photos).shuffle().batch(SIZE)), epochs)
+SIDE, SIZE = 224, 64
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+OURS, CACHED, PEER = "Packhorse", "Packhorse, from its cache", "torchvision"
 
 
-def with_torch(photos, workers, epochs=EPOCHS):
-    return count_rows(torch_loader(photos, SIZE, workers), epochs)
+def paths_in(folder):
+    return sorted(map(str, Path(folder).rglob("*.jpg")))
 
 
-def with_spdl(photos, threads):
+def with_packhorse(photos, epochs=1):
+    batches = photos.random_crop(SIDE, flip=True).normalize(MEAN, STD).shuffle(seed=0).batch(SIZE)
+    loader = ph.Loader(batches)
+    return lambda: sum(len(batch["image"]) for _ in range(epochs) for batch in loader)
+
+
+def from_files(folder, _):
+    return with_packhorse(ph.read(folder))
+
+
+def from_cache(folder, _):
+    return with_packhorse(ph.read(folder, size=256, fit="keep").cache(), epochs=5)
+
+
+def with_torchvision(folder, workers):
+    from torchvision import datasets, io
+    from torchvision.transforms import v2
+
+    steps = [v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()]
+    steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
+    photos = datasets.ImageFolder(
+        folder, v2.Compose(steps), loader=lambda path: io.decode_image(path, "RGB")
+    )
+    loader = torch.utils.data.DataLoader(
+        photos, SIZE, shuffle=True, num_workers=workers, persistent_workers=True
+    )
+    return lambda: sum(len(images) for images, _ in loader)
+
+
+def with_spdl(folder, threads):
+    """FFmpeg decodes, crops, scales and flips. The sizes for drawing the crops are known beforehand."""
+    import spdl.io
     from spdl.pipeline import PipelineBuilder
+    from torchvision.transforms import v2
 
-    order = np.concatenate([np.random.permutation(len(photos)) for _ in range(EPOCHS)])
-    steps = (
-        PipelineBuilder().add_source(order.tolist()).pipe(photos.__getitem__, concurrency=threads)
-    )
-    pipeline = (
-        steps.aggregate(SIZE)
-        .pipe(torch.utils.data.default_collate)
-        .add_sink(4)
-        .build(num_threads=threads + 1)
-    )
-    with pipeline.auto_stop():
-        return count_rows(pipeline, 1)
+    photos = [(path, Image.open(path).size) for path in paths_in(folder)]
+    mean, std = torch.tensor([MEAN, STD])[..., None, None] * 255
+
+    def decode(photo):
+        blank = torch.empty(0, *photo[1][::-1])
+        top, left, high, wide = v2.RandomResizedCrop.get_params(blank, (0.08, 1), (3 / 4, 4 / 3))
+        steps = [f"crop={wide}:{high}:{left}:{top}", f"scale={SIDE}:{SIDE}:flags=bilinear"]
+        steps += ["hflip"] * (random.random() < 0.5) + ["format=rgb24"]
+        return spdl.io.decode_packets(spdl.io.demux_image(photo[0]), filter_desc=",".join(steps))
+
+    def stack(frames):
+        pixels = spdl.io.to_torch(spdl.io.convert_frames(frames))
+        return pixels.permute(0, 3, 1, 2).float().sub_(mean).div_(std)
+
+    def epoch():
+        steps = PipelineBuilder().add_source(random.sample(photos, len(photos)))
+        steps = steps.pipe(decode, concurrency=threads).aggregate(SIZE).pipe(stack).add_sink(2)
+        pipeline = steps.build(num_threads=threads + 1)
+        with pipeline.auto_stop():
+            return sum(map(len, pipeline))
+
+    return epoch
 
 
-def with_grain(photos, threads):
-    import grain
+def only_decoding(folder, threads):
+    def decode(path):
+        return simplejpeg.decode_jpeg(Path(path).read_bytes()).size > 0
 
-    rows = grain.MapDataset.source(photos).shuffle(seed=0).repeat(EPOCHS).batch(SIZE)
-    return count_rows(rows.to_iter_dataset(grain.ReadOptions(threads, prefetch_buffer_size=8)), 1)
+    pool, paths = ThreadPoolExecutor(threads), paths_in(folder)
+    return lambda: sum(pool.map(decode, paths))
 
 
+CORES = os.cpu_count()
 CONTENDERS = {
-    "Packhorse": (with_packhorse, "", [0]),
-    "torch": (with_torch, "num_workers={}", [2, 3, 4]),
-    "SPDL": (with_spdl, "{} threads", [2, 4]),
-    "Grain": (with_grain, "{} threads", [2, 4]),
+    OURS: (from_files, "", [0]),
+    CACHED: (from_cache, "", [0]),
+    PEER: (with_torchvision, "num_workers={}", [CORES, CORES + 1, 2 * CORES]),
+    "SPDL": (with_spdl, "{} threads", [CORES, 2 * CORES]),
+    "Only decoding, at full size": (only_decoding, "", [CORES]),
 }
 
 
@@ -67,9 +115,25 @@ def made_up(folder):
     return folder
 
 
-def peak_memory(name, setting, paths):
+def repeated(paths, folder, enlarged, copies):
+    """A folder with some copies of each photo, so that an epoch has many batches."""
+    (folder / "photos").mkdir(parents=True)
+    for number, path in enumerate(paths):
+        first = folder / f"photos/{number}.jpg"
+        if enlarged == 1:
+            first.write_bytes(Path(path).read_bytes())
+        else:
+            with Image.open(path) as image:
+                size = image.width * enlarged, image.height * enlarged
+                image.resize(size, Image.Resampling.BICUBIC).save(first, quality=90)
+        for copy in range(1, copies):
+            first.with_stem(f"{number}-{copy}").hardlink_to(first)
+    return folder
+
+
+def peak_memory(name, setting, folder):
     """The peak, over a run in a new process, of all its processes' proportional set sizes."""
-    trainer, peak = psutil.Popen([sys.executable, "-m", __name__, name, str(setting), *paths]), 0
+    trainer, peak = psutil.Popen([sys.executable, "-m", __name__, name, str(setting), folder]), 0
     while trainer.poll() is None:
         try:
             tree = [trainer, *trainer.children(recursive=True)]
@@ -82,43 +146,44 @@ def peak_memory(name, setting, paths):
     return peak
 
 
-def run(options):
-    warnings.filterwarnings("ignore", "This DataLoader will create")
-    paths = sorted(map(str, (options.images or made_up(options.folder)).rglob("*.jpg")))
-    contenders = {
-        (name, setting): Contender(
-            name, partial(function, Photos(paths), setting), label.format(setting)
-        )
-        for name, (function, label, settings) in CONTENDERS.items()
-        for setting in settings
-    }
-    title = f"{len(paths)} photos to 224 × 224, batches of {SIZE}, {EPOCHS} epochs"
-    rates = race(title, "images", list(contenders.values()), options.rounds)
-    for name in ("torch", "SPDL", "Grain"):
-        bar(
-            f"against {name}",
-            rates["Packhorse"] / rates[name],
-            least=1 if name == "torch" else None,
-        )
-    memory = {
-        name: peak_memory(name, setting, paths)
-        for (name, setting), each in contenders.items()
-        if each.chosen
-    }
-    for name, peak in memory.items():
-        bar(f"memory over all processes: {name}", peak / 1e6, form="{:.0f} MB")
-    bar("memory against torch", memory["Packhorse"] / memory["torch"], most=1)
+def has_ffmpeg(path):
+    import spdl.io
 
-    longer = [
-        Contender(name, partial(function, Photos(paths * 10), setting, 2), label.format(setting))
-        for name, (function, label, settings) in CONTENDERS.items()
+    try:
+        spdl.io.demux_image(path)
+    except RuntimeError:
+        print("SPDL is left out, as it finds no FFmpeg.")
+        return False
+    return True
+
+
+def compare(folder, title, names, rounds):
+    contenders = {
+        (name, setting): Contender(name, begin(folder, setting), label.format(setting))
+        for name, (begin, label, settings) in CONTENDERS.items()
         for setting in settings
-        if name in ("Packhorse", "torch")
-    ]
-    rates = race("The same in two epochs of ten times the length", "images", longer, options.rounds)
-    bar("against torch", rates["Packhorse"] / rates["torch"], least=1)
+        if name in names
+    }
+    rates = race(title, "images", list(contenders.values()), rounds)
+    bar("from the files, against torchvision", rates[OURS] / rates[PEER], least=1.6)
+    bar("from the cache, against torchvision", rates[CACHED] / rates[PEER], least=10)
+    return {name: setting for (name, setting), each in contenders.items() if each.chosen}
+
+
+def run(options):
+    warnings.simplefilter("ignore")
+    paths = paths_in(options.images or made_up(options.folder))
+    names = [name for name in CONTENDERS if name != "SPDL" or has_ffmpeg(paths[0])]
+    for enlarged, copies in ((1, 12), (4, 4)):
+        folder = repeated(paths, options.folder / f"sides-{enlarged}", enlarged, copies)
+        title = f"{len(paths) * copies:,} photos with {enlarged}× the sides, in batches of {SIZE}"
+        best = compare(folder, title, names, options.rounds)
+        memory = {name: peak_memory(name, best[name], folder) for name in (OURS, PEER)}
+        for name, peak in memory.items():
+            bar(f"memory over all processes: {name}", peak / 1e6, form="{:.0f} MB")
+        bar("memory against torchvision", memory[OURS] / memory[PEER], most=1)
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    CONTENDERS[sys.argv[1]][0](Photos(sys.argv[3:]), int(sys.argv[2]))
+    CONTENDERS[sys.argv[1]][0](sys.argv[3], int(sys.argv[2]))()

@@ -22,17 +22,3 @@ class Samples:
         if self.sleep:
             time.sleep(self.sleep)
         return self.features[row], total % 10
-
-
-class Photos:
-    def __init__(self, paths):
-        self.paths = paths
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, row):
-        from PIL import Image
-
-        with Image.open(self.paths[row]) as image:
-            return np.array(image.convert("RGB").resize((224, 224))), row

@@ -31,14 +31,8 @@ def made_up(folder):
     return folder
 
 
-def augment(row, rng):
-    image = row["image"].rotate(rng.uniform(-10, 10), translate=tuple(rng.integers(-2, 3, 2)))
-    flip = rng.random() < 0.5
-    return {"image": image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if flip else image}
-
-
 def main(folder, steps):
-    photos = ph.read(folder, size=32, fit="stretch").cache()  # Decoded once.
+    photos = ph.read(folder, size=48, fit="keep").cache()  # Decoded once.
     train, test = photos.split({"train": 0.8, "test": 0.2}, stratify="label").values()
 
     torch.manual_seed(0)
@@ -49,7 +43,8 @@ def main(folder, steps):
     model = nn.Sequential(*blocks, nn.Flatten(), nn.Dropout(), nn.Linear(1024, len(photos.classes)))
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0.05)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, steps)
-    batches = train.sample(balance="label").map(augment, random=True).batch(32, drop_last=True)
+    train = train.random_crop(32, scale=(0.6, 1), flip=True).normalize(0.5, 0.25)
+    batches = train.sample(balance="label").batch(32, drop_last=True)
     for batch in ph.Loader(batches).take(steps):
         nn.functional.cross_entropy(model(batch["image"]), batch["label"]).backward()
         optimizer.step()
@@ -57,7 +52,7 @@ def main(folder, steps):
         schedule.step()
 
     model.eval()
-    batches = ph.Loader(test.batch(64))
+    batches = ph.Loader(test.resize(32).normalize(0.5, 0.25).batch(64))
     right = sum((model(batch["image"]).argmax(1) == batch["label"]).sum() for batch in batches)
     print(f"Accuracy on {len(test):,} held-out photos: {right / len(test):.2f}")
 

@@ -37,11 +37,11 @@ class Levels(NamedTuple):
         return np.where(np.isnan(planes), np.int16(0x7FC0), nearest)
 
     def table(self, channels: int) -> Array:
-        """Return the number for each channel and byte. The array is shared, and must not be changed."""
+        """Return the rule as ``resample`` takes it. The array is shared, and must not be changed."""
         return _table(self, channels)
 
     def finish(self, torch: Any, tensor: Any) -> Any:
-        """Convert a batch of bytes on its device as ``table`` would, or give bits their type."""
+        """Convert a batch of bytes on its device as ``of_floats`` would, or give bits their type."""
         if tensor.dtype != torch.uint8:
             return tensor.view(torch.bfloat16)
         # On CUDA, dividing by a Python number multiplies by its inverse, which rounds otherwise.
@@ -55,6 +55,9 @@ BYTES = Levels(dtype="uint8")
 
 @functools.lru_cache(maxsize=64)
 def _table(levels: Levels, channels: int) -> Array:
+    if levels.dtype == "float32":
+        pairs = np.array([levels.mean or [0], levels.std or [1]], np.float32).T
+        return np.array(np.broadcast_to(pairs, (channels, 2)), order="C")
     every = np.tile(np.arange(256, dtype=np.uint8), (channels, 1))
     return every if levels == BYTES else levels.of_floats(every / np.float32(255))
 

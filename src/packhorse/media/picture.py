@@ -167,7 +167,7 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
                 return self._resample(out, levels, frame.box, frame.flip, spare)
             part, (x, y) = np.empty((self.channels, height, width), out.dtype), frame.corner
             self._resample(part, levels, frame.box, frame.flip, spare)
-            out[:] = levels.table(self.channels)[:, :1, None]
+            out[:] = levels.of_floats(np.zeros((self.channels, 1, 1), np.float32))
             out[:, y : y + height, x : x + width] = part
         return None
 

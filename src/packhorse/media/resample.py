@@ -3,6 +3,9 @@
 It filters as Pillow's bilinear resize does: with a triangle that widens when the image shrinks, across
 and then down, in whole numbers. So the pixels are the same on every machine. They are within 1 of
 Pillow's, which may round between its two passes in the other order.
+
+Of the libraries' resizers, OpenCV's quick one does not antialias. Those that do take as long to resize
+alone as this takes for everything, and leave the flip and the conversion for another pass.
 """
 
 import numpy as np
@@ -28,11 +31,12 @@ def resample(
 
     ``pixels`` is flat. ``layout`` has the image's width and height, where its first pixel is, and the
     steps to the next pixel and the next row, which may be negative. A byte ``b`` of channel ``c``
-    becomes ``levels[c, b]``.
+    becomes ``levels[c, b]``. For float32, ``levels[c]`` is the mean and the standard deviation.
     """
     width, height, origin, across, down = layout
     channels, rows, columns = out.shape
-    if min(width, height, rows, columns) < 1 or channels > 4 or levels.shape != (channels, 256):
+    known = levels.shape == (channels, 2 if out.itemsize == 4 else 256)
+    if min(width, height, rows, columns) < 1 or channels > 4 or not known:
         raise ValueError("the image is empty, or has other channels than its batch")
     least = origin + min(0, (width - 1) * across) + min(0, (height - 1) * down)
     most = origin + max(0, (width - 1) * across) + max(0, (height - 1) * down)
@@ -109,5 +113,11 @@ def resample(
                     sums[x] += made[x] * share
         for channel in range(channels):
             plane, table, target = sums[channel * columns :], levels[channel], out[channel, y]
-            for x in range(columns):
-                target[x] = table[np.uint8(plane[x] >> _BITS)]
+            if out.itemsize == 4:  # Vector arithmetic is quicker than a lookup for each number.
+                mean, std = np.float32(table[0]), np.float32(table[1])
+                for x in range(columns):
+                    level = np.divide(np.float32(np.int32(plane[x] >> _BITS)), np.float32(255))
+                    target[x] = np.divide(level - mean, std)
+            else:
+                for x in range(columns):
+                    target[x] = table[np.uint8(plane[x] >> _BITS)]
