@@ -88,6 +88,16 @@ def test_zips_lists_and_other_spellings_pair_too(write, tmp_path):
     assert paired(ph.stream(BOTH, labels=["mask"])) == [True] * 3
 
 
+def test_remote_folders_are_paired(write, tmp_path):
+    write(mask="masks/{}_m.png")
+    system = pytest.importorskip("fsspec").filesystem("memory")
+    system.put(str(tmp_path), "/pairs", recursive=True)
+    for masks in ("memory://pairs/masks/", "memory://pairs/masks/**/*_m.png", "masks"):
+        data = ph.read({"image": "memory://pairs/images/", "mask": masks}, labels="mask")
+        assert paired(data) == [True] * 4
+    system.rm("/pairs", recursive=True)
+
+
 @pytest.mark.parametrize(
     ("image", "mask"),
     [("i/img_{}.png", "m/seg_{}.png"), ("i/x/{}.png", "m/y/{}.png"), ("i/{}_1.png", "m/{}_2.png")],

@@ -49,3 +49,11 @@ def test_a_report_shows_cropped_and_normalized_pairs(tmp_path, read):
     assert np.abs(image - COLOUR).max() <= 2
     assert tuple(drawn[0, -1]) == COLOUR != tuple(drawn[0, 0])
     assert not ph.audit(batches).unreadable
+
+
+@pytest.mark.slow
+def test_a_leak_is_found_though_the_splits_are_cropped_differently(tmp_path):
+    data = pairs(tmp_path, [0, 1])
+    train = data.take(1).random_crop(16).normalize(MEAN, STD)
+    val = data.resize(20).center_crop(16).normalize(MEAN, STD).skip(1)
+    assert "leaks" in {each.check for each in ph.audit({"train": train, "val": val})}

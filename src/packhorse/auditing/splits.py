@@ -96,6 +96,7 @@ class Split:
                 self.random = _DRAWS
             beneath = _beneath_randomness(source) if self.random else source
             source, self.repeatable = source if beneath is None else beneath, beneath is not None
+            source = _without_image_steps(source)
         self.source = source
         """The rows that are audited."""
         self.evaluated = False
@@ -311,7 +312,7 @@ def _declared_randomness(source: Source) -> str | None:
     """Name the first step that is known to be random, if there is one."""
     if is_redrawn(source):
         return "random patches"
-    return next((f"the random {name}" for name in source.info.random), None)
+    return next((f"the random {name.removeprefix('random ')}" for name in source.info.random), None)
 
 
 def _varies(source: Source) -> bool:
@@ -326,6 +327,19 @@ def _varies(source: Source) -> bool:
         return [hashes(single(column))[0].tobytes() for column in table.columns]
 
     return made(0) != made(1)
+
+
+def _without_image_steps(source: Source) -> Source:
+    """Leave out the crops, resizes and normalising after the last map, in which splits differ."""
+    top = next(operators(source), None)
+    if top is None or not top.info.about.images or len(top.info.calls) > len(top.inner.info.calls):
+        return source
+    from packhorse.media.image_steps import ImageStep
+
+    inner = _without_image_steps(top.inner)
+    if isinstance(getattr(top, "step", None), ImageStep):
+        return inner
+    return source if inner is top.inner else top.over(inner)
 
 
 def _beneath_randomness(source: Source) -> Source | None:

@@ -148,7 +148,8 @@ def _keys(paths: list[str], files: list[File]) -> list[list[str]]:
     literal = [not is_url(path) and os.path.exists(path) for path in paths]
     fixed = [p if known else _WILDCARD.split(p)[0] for p, known in zip(named, literal, strict=True)]
     start = os.path.commonprefix([*(f"{path.rstrip('/')}/" for path in fixed), *whole])  # noqa: RUF071
-    if ".zip/" in whole[0].lower():  # Archives tend to wrap everything in one more folder.
+    # Archives tend to wrap everything in one more folder, and the Hub has its own names for files.
+    if ".zip/" in whole[0].lower() or not whole[0].startswith(tuple(fixed)):
         start = os.path.commonprefix(whole)  # noqa: RUF071
     stems = [posixpath.splitext(name[start.rfind("/") + 1 :])[0] for name in whole]
     ways = [stems]
@@ -165,7 +166,7 @@ def _keys(paths: list[str], files: list[File]) -> list[list[str]]:
 
 def _spelled(path: str) -> str:
     """Spell a path alike on every system. macOS writes accents apart from their letters."""
-    return unicodedata.normalize("NFC", path.replace(os.sep, "/"))
+    return unicodedata.normalize("NFC", re.sub(r":/+", ":/", path.replace(os.sep, "/")))
 
 
 def _expression(pattern: str) -> re.Pattern[str]:
