@@ -8,6 +8,7 @@ from helpers import loader, photos, same_batches
 from PIL import Image, ImageOps
 
 import packhorse as ph
+from packhorse.sources.schema import Field, Role, Schema
 
 
 def table():
@@ -85,6 +86,15 @@ def test_an_image_may_not_change_its_size_away_from_its_mask(column, shrink):
     assert data.map(lambda row: {column: shrink(row[column])})[0]
     other = {"image": "mask", "mask": "image"}[column]
     assert list(data.map(shrink, column=column, remove_columns=other)[0]) == [column]
+
+
+def test_an_image_may_not_change_its_size_away_from_its_boxes():
+    columns = {"image": [Image.new("RGB", (9, 6))], "boxes": [[[1.0, 1.0, 4.0, 4.0]]]}
+    data = ph.from_dict(columns).images()
+    source = data._pipeline.source
+    source.schema = Schema([source.schema["image"], Field("boxes", Role.BOXES)])
+    with pytest.raises(ph.PipelineError, match='so "boxes" would no longer line up'):
+        data.map(in_place, column="image")[0]
 
 
 @pytest.mark.parametrize(
