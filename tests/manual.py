@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import soundfile
+from detection import coco
 from helpers import ROOT, photos, write_jsonl
 from markdown_it import MarkdownIt
 from PIL import Image
@@ -87,6 +88,8 @@ def furnish(folder):
         (folder / name).mkdir(exist_ok=True)
         for n in range(1, 6):
             Image.new(mode, (12, 8), n).save(folder / name / f"{n}.{ending}")
+    for split in ("train2017", "val2017"):
+        coco(folder / "coco", split=split)
     _table(folder / "labels.csv", "file,age", ["photos/cat/0.png,3"])
     chat = {"question": "What is it?", "answer": "A cat."}
     write_jsonl(folder / "train.jsonl", [chat] * 9)

@@ -21,7 +21,7 @@ from packhorse.io.decoding import Decoding, chunks_of
 
 @pytest.mark.parametrize("spec", FORMATS.values(), ids=FORMATS)
 def test_what_opens_a_format_takes_its_options(spec):
-    assert bool(spec.reader or spec.in_place) != bool(spec.media)
+    assert bool(spec.reader or spec.in_place) != bool(spec.media or spec.boxes)
     if spec.media:
         parameters = inspect.signature(getattr(ph.Dataset, spec.media.operator)).parameters
         own = {name: value for name, value in spec.options.items() if name != "classes"}

@@ -127,7 +127,7 @@ def test_a_coco_file_is_refused_as_what_it_is(tmp_path, indent, first):
     }
     (tmp_path / "a.json").write_text(json.dumps({first: tables[first]} | tables, indent=indent))
     for opened in (ph.read, ph.stream):
-        with pytest.raises(ph.DataError, match=r"a\.json is a COCO annotation file.*\.jsonl"):
+        with pytest.raises(ph.DataError, match=r"a\.json is a COCO annotation file.*format=.coco"):
             list(opened(tmp_path / "a.json"))
     for name, rows in {"b.jsonl": 1, "b.json": 2}.items():
         (tmp_path / name).write_text(f"{json.dumps(tables)}\n" * rows)

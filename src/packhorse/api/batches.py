@@ -9,6 +9,7 @@ import numpy as np
 
 from packhorse.api import endings
 from packhorse.api.chain import LONGEST, Chain
+from packhorse.api.detection import with_boxes, with_detector
 from packhorse.api.images import with_image_type
 from packhorse.api.isolation import check_packs
 from packhorse.api.stages import with_stages
@@ -101,6 +102,7 @@ class BatchOperators(Chain):
         unique: str | Iterable[str] | None = None,
         model: Any = None,
         dtype: Any = None,
+        detector: Literal["torchvision", "transformers"] | None = None,
         schedule: Mapping[int, int | Mapping[str, int]] | None = None,
     ) -> Self:
         """Group rows, windows or packs into batches of ``size`` for each rank.
@@ -127,6 +129,10 @@ class BatchOperators(Chain):
         ``dtype`` is the type of images: ``"float32"``, ``"float16"``, ``"bfloat16"``, or ``"uint8"``
         for their bytes from 0 to 255.
 
+        Boxes and their values come as lists, with an entry for each image. With ``detector``, the batch
+        is what that library's detectors take, as in ``model(**batch)``, and images may differ in size.
+        ``labels`` then names the column with the class of each box, if there are several.
+
         For evaluating slices or patches, ``whole_scans`` gives all of a scan's rows to one rank.
 
         Packs are refused if the config beside the tokenizer is of a model that lets their documents
@@ -138,6 +144,7 @@ class BatchOperators(Chain):
         padding = _padding_rule(
             pad_to, _side_or_default(pipeline, side, collate), max_length, overflow
         )
+        classes, labels = labels, None if detector else labels
         _check_dummy(pipeline, dummy_image, collate, labels)
         pad_id = _checked_pad_id(pipeline, pad_id, collate)
         probe = _make_probe(pipeline, ragged, collate, labels, size)
@@ -157,6 +164,7 @@ class BatchOperators(Chain):
                 pipeline = _apply_limit(_with_costs(pipeline, padding.column), padding, overflow)
             pipeline = _batch_rows(pipeline, collate, labels or False, padding, pad_id, probe)
         pipeline = replace(_probe_stream(pipeline), size=size, drop_last=bool(drop_last))
+        pipeline = pipeline if detector is None else with_detector(pipeline, detector, classes)
         pipeline = pipeline if dtype is None else with_image_type(pipeline, dtype)
         check_packs(pipeline, model)
         opener = pipeline.source.blocks.opener
@@ -524,7 +532,7 @@ def _batch_rows(
     )
     if isinstance(labels, str) and TOKENS in source.schema:
         check_none_dropped(source, collator.classifier_columns(source.schema.names))
-    return replace(pipeline, source=source, collator=collator)
+    return replace(pipeline, source=source, collator=with_boxes(source, collator))
 
 
 def _with_costs(pipeline: Pipeline, column: str | None, given: Any = None) -> Pipeline:

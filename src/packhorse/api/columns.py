@@ -35,6 +35,11 @@ class ColumnOperators(Chain):
         return next((Classes(names, column) for column, names in reversed(known.items())), None)
 
     @property
+    def category_ids(self) -> list[int | str | None] | None:
+        """For each of the ``classes`` of a COCO file, its ``category_id``, or None if it has none."""
+        return list(self._pipeline.source.info.about.category_ids) or None
+
+    @property
     def rate(self) -> int | None:
         """The samples in a second of the column of sound."""
         return next(reversed(self._pipeline.source.info.about.rates.values()), None)

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from packhorse.api.columns import ColumnOperators, root_folder
+from packhorse.api.detection import boxes_on, check_no_geometry, declared_boxes
 from packhorse.collate.rows import RowCollator
 from packhorse.errors import PipelineError
 from packhorse.media.levels import DTYPES, Levels
 from packhorse.messages import listing, show
 from packhorse.pipeline import Pipeline
+from packhorse.sources.boxes import BoxColumns, box_columns
 from packhorse.sources.schema import OBJECT, Role
 from packhorse.util import checks
 from packhorse.util.arrays import PLAIN_MODES
@@ -40,6 +42,10 @@ class ImageOperators(ColumnOperators):
         fit: Fit = "crop",
         page: int | None = None,
         root: str | os.PathLike[str] | None = None,
+        boxes: str | None = None,
+        box_format: str | None = None,
+        per_box: Names = None,
+        drawn_on: Literal["upright", "stored"] | None = None,
     ) -> Self:
         """Decode a column of paths or bytes into upright Pillow images, whenever it is read.
 
@@ -47,6 +53,11 @@ class ImageOperators(ColumnOperators):
         ``resize``. Relative paths begin at ``root``, or else beside the file that holds them.
         ``mode="P"`` reads masks of class ids. ``page`` chooses among the pages of a TIFF or the frames
         of an animation, from 0.
+
+        ``boxes`` names a column with a list of boxes for each image, which then follow it. Their
+        ``box_format`` is ``"xyxy"``, ``"xywh"`` or ``"cxcywh"``, with ``"relative_"`` before it for
+        shares of the sides. ``per_box`` names the columns with a value for each box. ``drawn_on`` says
+        whether they are of the upright image or the stored one, where an EXIF tag makes those differ.
         """
         from packhorse.media.images import ImageDecoder
 
@@ -58,8 +69,24 @@ class ImageOperators(ColumnOperators):
                 f"The masks in {show(column)} would not follow the crop. Decode them before "
                 ".random_crop()."
             )
-        if size is not None and fit == "keep":
+        if boxes is not None:
+            decoder = ImageDecoder(
+                (column,), root_folder(root), mode, None, fit, remote=self._remote, page=page
+            )
+            source = self._pipeline.source
+            placed = self._derive(
+                declared_boxes(source, decoder, boxes, per_box, box_format, drawn_on)
+            )
+            return placed.images(column, size=size, mode=mode, fit=fit, page=page, root=root)
+        if box_format or per_box or drawn_on:
+            raise PipelineError(
+                "box_format=, per_box= and drawn_on= go with boxes=. Name that column."
+            )
+        has_boxes = size is not None and boxes_on(self._pipeline.source, (column,))
+        if size is not None and (fit == "keep" or has_boxes):
             whole = self.images(column, mode=mode, page=page, root=root)
+            if has_boxes:
+                check_no_geometry(whole._pipeline.source, "size=")
             return whole.resize(size, fit=fit, columns=column)
         shape = None if size is None else _shape(size)
         page = None if page is None else checks.whole("page", page, least=0)
@@ -82,13 +109,14 @@ class ImageOperators(ColumnOperators):
 
         The part has a share ``scale`` of the area, and a ``ratio`` of width to height, drawn as by
         torchvision's ``RandomResizedCrop``. With ``flip``, half of the images are mirrored. All of a
-        row's images and masks get the same crop, unless ``columns`` names some.
+        row's images and masks get the same crop, unless ``columns`` names some. Boxes follow
+        their image, and one that is cut away is dropped with its values.
         """
         from packhorse.media.image_steps import RandomCrop
 
-        names = self._image_columns("random_crop(size)", columns, Role.IMAGE, Role.MASK)
+        names, boxes = self._framed_columns("random_crop(size)", columns)
         ranges = _range("scale", scale, 1), _range("ratio", ratio, math.inf)
-        return self._derive(RandomCrop(names, _shape(size), *ranges, bool(flip)))
+        return self._derive(RandomCrop(names, _shape(size), *ranges, bool(flip), boxes=boxes))
 
     def resize(
         self, size: Size, *, fit: Fit = "crop", ignore: int = 0, columns: Names = None
@@ -101,9 +129,9 @@ class ImageOperators(ColumnOperators):
         """
         from packhorse.media.image_steps import Resize
 
-        names = self._image_columns("resize(size)", columns, Role.IMAGE, Role.MASK)
+        names, boxes = self._framed_columns("resize(size)", columns)
         checks.one_of("fit", fit, FITS)
-        return self._derive(Resize(names, _shape(size), fit, border=_class_id(ignore)))
+        return self._derive(Resize(names, _shape(size), fit, border=_class_id(ignore), boxes=boxes))
 
     def center_crop(self, size: Size, *, ignore: int = 0, columns: Names = None) -> Self:
         """Cut ``size`` pixels out of the centre of each image and its masks, without resizing.
@@ -112,8 +140,8 @@ class ImageOperators(ColumnOperators):
         """
         from packhorse.media.image_steps import CenterCrop
 
-        names = self._image_columns("center_crop(size)", columns, Role.IMAGE, Role.MASK)
-        return self._derive(CenterCrop(names, _shape(size), border=_class_id(ignore)))
+        names, boxes = self._framed_columns("center_crop(size)", columns)
+        return self._derive(CenterCrop(names, _shape(size), border=_class_id(ignore), boxes=boxes))
 
     def normalize(
         self, mean: float | Sequence[float], std: float | Sequence[float], *, columns: Names = None
@@ -168,6 +196,19 @@ class ImageOperators(ColumnOperators):
                 ".normalize() and any map that makes tensors afterwards."
             )
         return JpegEncoder(columns, quality)
+
+    def _framed_columns(self, call: str, columns: Names) -> tuple[tuple[str, ...], BoxColumns]:
+        """Return all the columns that a crop or a resize changes, and the boxes among them."""
+        source = self._pipeline.source
+        if columns is not None:  # Boxes follow their image, whether or not they are named.
+            columns = [
+                name for name in self._check_columns(columns) if name not in box_columns(source)
+            ]
+        images = self._image_columns(call, columns, Role.IMAGE, Role.MASK)
+        if columns is None:
+            check_no_geometry(source, f".{call.partition('(')[0]}()")
+        boxes = boxes_on(source, images)
+        return (*images, *(name for key, each in boxes.items() for name in (key, *each))), boxes
 
     def _image_columns(self, call: str, columns: Names, *roles: Role) -> tuple[str, ...]:
         """Return the columns that a call is for: those that are named, or all that have some roles."""

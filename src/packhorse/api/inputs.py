@@ -1,22 +1,29 @@
 """The functions that begin a pipeline: ``read``, ``stream`` and the ``from_`` family."""
 
 import os
+import pkgutil
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from packhorse.api.dataset import Dataset, Stream
+from packhorse.api.detection import DRAWN_ON
 from packhorse.api.images import Fit, Mode, Size
 from packhorse.errors import PipelineError
 from packhorse.fitted.classes import Classes, with_ids
+from packhorse.fitted.numbering import Numbering, ids_unchecked, unfitted
 from packhorse.messages import show
 from packhorse.pipeline import Pipeline
 from packhorse.sources.base import Source
+from packhorse.sources.boxes import ORIGINAL_SIZE
+from packhorse.sources.schema import LABELS
 from packhorse.util import checks
 
 if TYPE_CHECKING:
     from packhorse.formats.options import FoundData
 
 _SHARDS = 256
+_SAME_CLASSES = "Read both with the same classes=, which is a list of names, or train.classes."
 
 PathLike = str | os.PathLike[str]
 Markers = str | float | Iterable[str | float]
@@ -51,6 +58,9 @@ def read(
     ignore: int | None = None,
     unpaired: Literal["error", "drop"] = "error",
     drawn_on: Literal["upright", "stored"] | None = None,
+    root: PathLike | None = None,
+    crowds: Literal["drop", "keep"] = "drop",
+    long_lines: Literal["polygon", "pose"] | None = None,
     rate: int | None = None,
     mono: bool = True,
     offset: str | None = "auto",
@@ -85,7 +95,11 @@ def read(
     A dict such as ``{"image": "images/", "mask": "masks/"}`` pairs files by their names. ``labels``
     are its columns of masks, whose padded borders get the id ``ignore``. A file with no partner is
     refused, unless ``unpaired="drop"``. Where EXIF turns an image, ``drawn_on`` says which form of it
-    the mask is for.
+    the mask or the boxes are for.
+
+    ``format="coco"`` and ``"yolo"`` give each ``image`` with its ``boxes`` and their ``labels``. The
+    images are found at ``root``, if not in the usual places. COCO's ``crowds`` are dropped unless they
+    are kept, and ``long_lines`` says what YOLO's lines hold that have more than a box.
 
     The files of Megatron, nanoGPT, llm.c, ``save_to_disk``, MDS and WebDataset are read in place,
     unless ``cache=True``; with ``cache=False``, Parquet is too. A ``.bin`` with no header needs its
@@ -114,6 +128,8 @@ def _dataset(found: "FoundData") -> Dataset:
     """Open the data that was found. Media are labelled, and decoded by their format's operator."""
     from packhorse.formats.resolve import open_media, source_of
 
+    if found.format.boxes is not None:
+        return _with_boxes(found, found.format.boxes)
     if (media := found.format.media) is None:
         return Dataset(Pipeline(source_of(found)))
     source, encoded, folder = open_media(found, media)
@@ -131,6 +147,34 @@ def _dataset(found: "FoundData") -> Dataset:
     return (
         data.select_columns(found.columns) if folder is None and found.columns is not None else data
     )
+
+
+def _with_boxes(found: "FoundData", reader: str) -> Dataset:
+    """Open annotations of boxes, and decode their images."""
+    from packhorse.media.box_steps import PlaceBoxes
+    from packhorse.media.images import ImageDecoder
+
+    options = found.options.for_format(found.format)
+    looks = {name: options.pop(name) for name in ("size", "mode", "fit")}
+    checks.one_of("drawn_on", drawn_on := found.options.drawn_on, DRAWN_ON)
+    chosen = None if found.classes is None else Classes(found.classes).names
+    root = None if options["root"] is None else os.fspath(checks.folder("root", options["root"]))
+    source = pkgutil.resolve_name(reader)(found, **options | {"classes": chosen, "root": root})
+    names = source.info.about.classes[LABELS]
+    numbering = replace(Numbering.of(source, LABELS, names, False), family=None)
+    if chosen is not None:
+        unfitted.choose(numbering)
+    elif not ids_unchecked.get():
+        unfitted.admit(numbering, source, _SAME_CLASSES)
+    decoder = ImageDecoder(("image",), source.folder, "RGB", None, "crop")
+    values = tuple(name for name in (LABELS, "iscrowd") if name in source.schema)
+    if ORIGINAL_SIZE in source.schema:
+        step = PlaceBoxes(decoder, "boxes", values, "xyxy", drawn_on, ORIGINAL_SIZE, cleaned=True)
+    else:  # YOLO's files state no size, and Ultralytics turns images upright.
+        drawn_on = drawn_on or "upright"
+        step = PlaceBoxes(decoder, "boxes", values, "relative_xyxy", drawn_on, cleaned=True)
+    data = Dataset(Pipeline(source))._derive(step).images(root=source.folder, **looks)
+    return data if found.columns is None else data.select_columns(found.columns)
 
 
 def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) -> Stream:
@@ -208,8 +252,7 @@ def _with_class_ids(source: Source, classes: Any) -> Source:
         return source
     if classes is not None:
         return Classes(classes)._applied(source)
-    remedy = "Read both with the same classes=, which is a list of names, or train.classes."
-    return with_ids(source, source, "label", remedy)
+    return with_ids(source, source, "label", _SAME_CLASSES)
 
 
 def from_dict(columns: Any) -> Dataset:

@@ -4,6 +4,7 @@ import json
 import math
 import warnings
 from collections import Counter
+from itertools import chain
 from typing import Annotated, Any
 
 import numpy as np
@@ -126,7 +127,9 @@ def _describe_columns(source: Source) -> list[dict[str, Any]]:
         for name, cells in found.items():
             missing[name] += int(missing_in(cells).sum())
             if name in classes:
-                classes[name].update(plain_values(cells))
+                ids = plain_values(cells)
+                per_box = any(name in each for each in about.boxes.values())
+                classes[name].update(chain.from_iterable(ids) if per_box else ids)
             elif isinstance(cells, NonNumericValues):
                 marked[name] += sum(map(cells.count, ("", *MARKERS)))
     columns = []

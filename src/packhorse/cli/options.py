@@ -82,8 +82,10 @@ def _read(
     unpaired: Annotated[str, Option(help="error, or drop the files with no partner.")] = "error",
     drawn_on: Annotated[
         str | None,
-        Option(help="upright or stored: what the masks are of, where EXIF turns images."),
+        Option(help="upright or stored: what masks or boxes are of, where EXIF turns images."),
     ] = None,
+    root: Annotated[str | None, Option(help="The folder of COCO's or YOLO's images.")] = None,
+    long_lines: Annotated[str | None, Option(help="YOLO's longer lines: polygon or pose.")] = None,
     rate: Annotated[int | None, Option(help="The rate to resample sound to.")] = None,
     split: Annotated[str | None, Option(help="The split to read, such as train; or all.")] = None,
     config: Annotated[str | None, Option(help="The config of a dataset on the Hub.")] = None,

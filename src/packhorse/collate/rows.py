@@ -89,9 +89,9 @@ class RowCollator(Collator):
             else:
                 if not (self.probe.needed and has_sequences(fetched)):
                     return Collated(fetched)
-        place = places(source, plan.rows)
-        shapes = partial(self.probe.shapes, source, visit.trace)
         if isinstance(fetched, list) and not isinstance(fetched[0], Mapping) and not self.labels:
+            place = places(source, plan.rows)
+            shapes = partial(self.probe.shapes, source, visit.trace)
             parts = stack_rows(fetched, place, ragged=True)
             batch = pad_parts(parts, self.probe, shapes, self.padding, self._pad_id(source), place)
             if has_sequences(batch.values):
@@ -99,7 +99,10 @@ class RowCollator(Collator):
             if self.images:
                 batch.values = stack_images(batch.values, place, visit)
             return batch
-        columns = dict(as_columns(source, fetched, plan.rows))
+        return self._of_columns(source, plan, visit, dict(as_columns(source, fetched, plan.rows)))
+
+    def _of_columns(self, source: Source, plan: Plan, visit: Visit, columns: Columns) -> Collated:
+        place, shapes = places(source, plan.rows), partial(self.probe.shapes, source, visit.trace)
         if isinstance(self.labels, str):
             checks.has_column(self.labels, columns)
             columns = {name: columns[name] for name in self.classifier_columns(list(columns))}

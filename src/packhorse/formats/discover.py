@@ -198,7 +198,7 @@ def is_data(name: str) -> bool:
 def _expand(path: str, wanted: str | None) -> list[str]:
     """List the files of data that a local file, zip file, folder or pattern stands for."""
     if os.path.isdir(path):
-        found = _walk(path, set())
+        found = walk(path, set())
     elif exists(path):
         if not _is_archive(path):
             return [path]
@@ -208,7 +208,7 @@ def _expand(path: str, wanted: str | None) -> list[str]:
         for match in glob.glob(path, recursive=True):
             added = PurePath(match).parts[len(PurePath(re.split(r"[*?[]", path)[0]).parts) :]
             if not any(map(_SYSTEM.fullmatch, (*added, os.path.basename(match)))):
-                found += _walk(match, set()) if os.path.isdir(match) else [match]
+                found += walk(match, set()) if os.path.isdir(match) else [match]
     found = [member for name in found for member in _zip_members(name)]
     if not found:
         where = "" if os.path.isabs(path) else f" in {printable(os.getcwd())}"
@@ -233,7 +233,7 @@ def _zip_members(name: str) -> list[str]:
     ]
 
 
-def _walk(folder: str, above: set[str]) -> list[str]:
+def walk(folder: str, above: set[str]) -> list[str]:
     """List the files below a folder. ``above`` has the real paths of the folders that lead to it."""
     real = os.path.realpath(folder)
     if real in above:  # A link back up the tree.
@@ -248,7 +248,7 @@ def _walk(folder: str, above: set[str]) -> list[str]:
     return [
         name
         for entry in entries
-        for name in (_walk(entry.path, above | {real}) if entry.is_dir() else [entry.path])
+        for name in (walk(entry.path, above | {real}) if entry.is_dir() else [entry.path])
     ]
 
 

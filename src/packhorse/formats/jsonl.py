@@ -134,8 +134,8 @@ def _check_not_coco(name: str, head: bytes) -> None:
     ):
         raise DataError(
             f"{printable(name)} is a COCO annotation file: one object with tables of images, "
-            "annotations and categories, which can't be read as rows. Join them into one record for "
-            "each image, save those as a .jsonl file, and read that."
+            "annotations and categories, which can't be read as rows. For a row for each image, with "
+            'its boxes, pass format="coco". For captions, save a record for each as a .jsonl file.'
         )
 
 

@@ -28,7 +28,7 @@ class Media:
 class FormatSpec:
     """One format's entry: how to recognise its files, which options they take, and what reads them.
 
-    An entry has a ``reader``, ``in_place`` or both; or else ``media``.
+    An entry has a ``reader``, ``in_place`` or both; or else ``media`` or ``boxes``.
     """
 
     name: str
@@ -54,6 +54,8 @@ class FormatSpec:
     If there is a ``reader`` too, it may return None to leave the files to that.
     """
     media: Media | None = None
+    boxes: str | None = None
+    """The function that reads annotations of boxes, given a ``FoundData`` and its own options."""
     partitioned: bool = False
     """Whether folders such as ``label=a/`` above its files are columns."""
     untyped: bool = False
@@ -63,6 +65,13 @@ class FormatSpec:
 
 
 _CELLS = {"header": "auto", "types": None, "missing": None, "decimal": None, "extra_rows": None}
+_BOXES = {
+    "root": None,
+    "classes": None,
+    "size": None,
+    "mode": "RGB",
+    "fit": "crop",
+}
 _ENTRIES = (
     FormatSpec(
         "text",  # It has no endings, as whatever is not known to be otherwise is text.
@@ -172,6 +181,18 @@ _ENTRIES = (
             "end": None,
         },
         media=Media("audio", "audio"),
+    ),
+    FormatSpec(
+        "coco",
+        "COCO's annotations",
+        options={**_BOXES, "crowds": "drop"},
+        boxes="packhorse.formats.detection.coco:open_coco",
+    ),
+    FormatSpec(
+        "yolo",
+        "YOLO's annotations",
+        options={**_BOXES, "long_lines": None},
+        boxes="packhorse.formats.detection.yolo:open_yolo",
     ),
     # These are recognised by how their files lie together, in ``foreign.layouts``.
     FormatSpec(

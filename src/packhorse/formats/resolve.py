@@ -39,14 +39,15 @@ def find_paths(paths: Any, options: ReadOptions) -> FoundData:
     """Find the data that the arguments of ``ph.read`` or ``ph.stream`` name, and its format."""
     checks.one_of("format", options.format, (None, *FORMATS, *ALIASES))
     options.decoding()  # Its options are checked before any file is looked for.
-    options.check_not_paired()
     wanted = options.wanted_columns()
 
     names = [name for path in path_list(paths) for name in expand_braces(_as_path(path))]
     given = ALIASES.get(options.format or "", options.format)
     urls = bool(names) and all(map(is_url, names))
     folders, split = None, options.split
-    if names and not urls:
+    annotated = given is not None and FORMATS[given].boxes is not None
+    (replace(options, drawn_on=None) if annotated else options).check_not_paired()
+    if names and not urls and not annotated:
         folders, split = layouts.folders_of_split(names, given, split)
     choice = options.split, options.config, options.revision
     if any(choice[1:]) and not all(map(HUB.fullmatch, names)):
@@ -69,6 +70,10 @@ def find_paths(paths: Any, options: ReadOptions) -> FoundData:
         if options.format is not None:
             raise PipelineError("format= does not apply to a store. Leave it out.")
         return found
+    if annotated:
+        options.check_for(spec := FORMATS[given or ""])
+        classes = options.given.get("classes")
+        return FoundData(label, names, spec, options, wanted, split=split, classes=classes)
     if folders is not None:
         spec, named = FORMATS[folders[0]], folders[1]
         if spec.name == "mds":

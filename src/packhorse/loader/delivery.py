@@ -4,7 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Generator, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -115,7 +115,9 @@ class Delivery:
         batch = values
         if collated.unfinished:
             for name, levels in collated.unfinished.items():
-                values[name] = levels.finish(sys.modules["torch"], values[name])
+                values[name] = map_leaves(
+                    partial(levels.finish, sys.modules["torch"]), values[name]
+                )
         if not isinstance(values, BatchFacts):
             batch = self._kind(values) if type(values) is dict else as_batch(values)
         plan = task.plan.without(collated.skipped) if collated.skipped else task.plan

@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from itertools import filterfalse
 from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
@@ -15,11 +16,12 @@ from packhorse.media.picture import Picture, Viewport, finished
 from packhorse.messages import count, show
 from packhorse.plan.keys import words_at
 from packhorse.sources.base import Source
+from packhorse.sources.boxes import BoxColumns, boxes_of, with_area
 from packhorse.sources.columns import Columns, values_of
 from packhorse.sources.schema import OBJECT, Field
 from packhorse.sources.steps import Step, StepRows
 from packhorse.sources.visit import Visit
-from packhorse.util.arrays import Array, Ints
+from packhorse.util.arrays import Array, Ints, Ragged
 
 if TYPE_CHECKING:
     from packhorse.store.metadata import DatasetMetadata
@@ -40,6 +42,18 @@ class Viewports(NamedTuple):
     def corners(self) -> Ints:
         """Where each resized part begins on its canvas."""
         return (self.canvases - self.sizes) // 2
+
+    def moved(self, boxes: Ragged) -> Ragged:
+        """Return where each row's objects lie in its frame. What falls outside it is cut off."""
+        owner = np.repeat(np.arange(len(boxes)), boxes.lengths())
+        part, size = self.boxes[owner].reshape(-1, 2, 2), self.sizes[owner, None]
+        # Corners that are cut to one edge must stay equal, so they are cut before they are scaled.
+        points = boxes.values.reshape(-1, 2, 2).clip(part[:, :1], part[:, 1:])
+        points = (points - part[:, :1]) / (part[:, 1:] - part[:, :1]) * size
+        flipped = self.flips[owner]
+        points[flipped, :, 0] = size[flipped, :, 0] - points[flipped, ::-1, 0]
+        points += self.corners[owner, None]
+        return Ragged(points.reshape(-1, 4).astype(np.float32), boxes.offsets)
 
     def each(self, border: int) -> list[Viewport]:
         """Return the frame of each row."""
@@ -87,15 +101,26 @@ class Reframe(ImageStep):
     shape: tuple[int, int]
     border: int = field(default=0, kw_only=True)
     """The class id of the borders that are added to a mask."""
+    boxes: BoxColumns = field(default_factory=dict, kw_only=True, hash=False)
+    """Those of the inputs that are boxes, each with those that have a value for each box."""
 
     @abstractmethod
     def frames(self, sizes: Ints, rows: StepRows) -> Viewports:
         """Choose the frames of some rows, given the width and the height of each."""
 
     def __call__(self, columns: Columns, rows: StepRows) -> Columns:
-        found = {name: self.pictures(name, columns, rows) for name in self.inputs}
-        frames = self.frames(self._common_sizes(found, rows), rows).each(self.border)
-        return {name: list(map(Picture.framed, column, frames)) for name, column in found.items()}
+        names = filterfalse(self._follows, self.inputs)
+        found = {name: self.pictures(name, columns, rows) for name in names}
+        viewports = self.frames(self._common_sizes(found, rows), rows)
+        frames = viewports.each(self.border)
+        made: Columns = {k: list(map(Picture.framed, each, frames)) for k, each in found.items()}
+        for name, values in self.boxes.items():
+            boxes = viewports.moved(boxes_of(name, columns[name], rows.place))
+            made |= with_area(name, boxes, {each: columns[each] for each in values}, rows.place)
+        return made
+
+    def _follows(self, name: str) -> bool:
+        return name in self.boxes or any(name in values for values in self.boxes.values())
 
     def _common_sizes(self, found: dict[str, list[Picture]], rows: StepRows) -> Ints:
         """Return each row's width and height, which must be those of all its images and masks."""
@@ -119,7 +144,7 @@ class Reframe(ImageStep):
         )
 
     def output(self, given: Field) -> Field:
-        return Field(given.name, given.role, OBJECT, 2)
+        return given if self._follows(given.name) else Field(given.name, given.role, OBJECT, 2)
 
     def size(self) -> int:
         return 4 * math.prod(self.shape)

@@ -23,7 +23,7 @@ Size = tuple[int, int]
 """A width and a height."""
 Box = tuple[float, float, float, float]
 _CHANNELS = {"RGB": 3, "RGBA": 4}
-_TURNS = {2: "x", 3: "xy", 4: "y", 5: "t", 6: "tx", 7: "txy", 8: "ty"}
+TURNS = {2: "x", 3: "xy", 4: "y", 5: "t", 6: "tx", 7: "txy", 8: "ty"}
 """For each EXIF orientation: whether the stored image is transposed, and then mirrored in x or y."""
 
 
@@ -180,7 +180,7 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
         pixels, (width, height), shrink, orientation = decoded
         origin, across, down = 0, self.channels, self.channels * width
         if shrink > 1 or orientation > 1:
-            turns, x, y = _TURNS.get(orientation, ""), 0.0, 0.0
+            turns, x, y = TURNS.get(orientation, ""), 0.0, 0.0
             if "t" in turns:
                 width, height, across, down = height, width, down, across
             # The last pixel of a shrunken row reaches past the image, and a mirror makes it the first.

@@ -11,6 +11,7 @@ from packhorse.errors import DataError, PipelineError
 from packhorse.messages import count, show
 from packhorse.plan.keys import derive
 from packhorse.sources.base import Call, Source, SourceInfo, StepInfo, as_columns
+from packhorse.sources.box_maps import minding_boxes
 from packhorse.sources.code_digest import digest_settings
 from packhorse.sources.columns import (
     Column,
@@ -72,6 +73,8 @@ def _keep_ragged(before: Column, now: Column) -> Column:
 
 class Mapped(UserCode, Operator):
     """The rows of ``inner`` after a function of each row, or of many rows at once."""
+
+    _rebuilt = (*Operator._rebuilt, "_function")
 
     def __init__(self, inner: Source, call: Call) -> None:
         Operator.__init__(self, inner)
@@ -172,10 +175,12 @@ class Mapped(UserCode, Operator):
             restore_label_lists(made, given, shown)  # type: ignore[arg-type]
         return made
 
-    @property
+    @cached_property
     def _function(self) -> Callable[..., Any]:
         """What is called with each row, or with the columns."""
-        return self._call.function
+        call, about = self._call, self.inner.info.about
+        function = minding_masks(call.function) if about.images else call.function
+        return minding_boxes(function, call, about) if about.boxes else function
 
     def apply(self, given: Fetched, rows: Ints, visit: Visit) -> tuple[Any, Any]:
         """Call the function, and return its inputs and its results: one batch, or lists of rows."""
@@ -183,7 +188,6 @@ class Mapped(UserCode, Operator):
         if size != len(rows):  # An earlier map has changed their number, so none can be named.
             rows = np.repeat(rows[:1], size)
             visit = Visit(visit.seed, visit.epoch, rows, visit.trace)
-        function = minding_masks(function) if self.info.about.images else function
         extra = []
         if call.random:
             key = derive(visit.seed, "map", self._depth, visit.epoch)

@@ -67,8 +67,8 @@ class ManifestSource(Root):
         checksums = {name: file.checksum for name, file in self.manifest.files.items()}
         about = self.info.about
         chat = [] if about.chat is None else [about.chat.key]
-        made = [[name, each.identity] for name, each in about.tokenized.items()]
-        made += [["boxes", name, each] for name, each in about.boxes.items()]
+        made: list[Any] = [[name, each.identity] for name, each in about.tokenized.items()]
+        made += [["boxes", about.boxes, about.boxes_on, about.category_ids]] if about.boxes else []
         return digest(
             checksums, about.vocabulary.identity, about.classes, about.rates, *chat, *made
         )

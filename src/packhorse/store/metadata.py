@@ -126,6 +126,10 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     """If the labels are those of a masked language model, the special ids, which are never labels."""
     boxes: dict[str, tuple[str, ...]] = {}
     """For each column of boxes, the columns that have one value for each box, such as its class."""
+    boxes_on: dict[str, str] = {}
+    """For each column of boxes, the column of the images that they lie on."""
+    category_ids: tuple[int | str | None, ...] = ()
+    """For each class of a COCO file, the id that the file has for it."""
 
     def check_as_written(self, column: str, *, shown: bool = True) -> None:
         """Refuse to use a column's values as names if reading them as numbers lost a spelling.
@@ -159,5 +163,10 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
                 new: tuple(each for each, was in names.items() if was in self.boxes[old])
                 for new, old in names.items()
                 if old in self.boxes
+            },
+            boxes_on={
+                new: next((each for each, was in names.items() if was == self.boxes_on[old]), "")
+                for new, old in names.items()
+                if old in self.boxes_on
             },
         )
