@@ -6,6 +6,7 @@ import re
 
 import numpy as np
 import pytest
+from detection import NAMES, SCENES, coco
 from PIL import Image
 
 import packhorse as ph
@@ -57,3 +58,16 @@ def test_a_leak_is_found_though_the_splits_are_cropped_differently(tmp_path):
     train = data.take(1).random_crop(16).normalize(MEAN, STD)
     val = data.resize(20).center_crop(16).normalize(MEAN, STD).skip(1)
     assert "leaks" in {each.check for each in ph.audit({"train": train, "val": val})}
+
+
+@pytest.mark.slow
+def test_boxes_are_drawn_where_they_are_with_their_names(tmp_path):
+    data = ph.read(coco(tmp_path), format="coco").resize(32, fit="stretch").normalize(MEAN, STD)
+    data[0]  # A report shows fewer rows if the first takes seconds, as compiling does.
+    html = ph.report(data.batch(2), loader_seconds=0.01).html
+    drawn = re.findall(r'<svg class="boxes".*?</svg>', html)
+    for svg, (size, objects) in zip(drawn, SCENES, strict=True):
+        corners = np.float32(re.findall(r'd="M(\S+) (\S+)H(\S+)V(\S+)H', svg)).reshape(-1, 4)
+        wanted = np.reshape([box for _, box in objects], (-1, 4)) * 320 / np.tile(size, 2)
+        np.testing.assert_allclose(corners, wanted, atol=0.1)
+        assert re.findall(r">(\w+)</text>", svg) == [NAMES[label] for label, _ in objects]

@@ -69,10 +69,9 @@ def drawn_rows(rows: list[Any], source: Source, side: int) -> list[dict[Any, Any
         for name, ids in own.items():
             if fitting := [each for each in images.values() if each.size == ids.shape[::-1]]:
                 row[name] = _of_mask(fitting[0], ids, clear, name, side)
-        for name in source.info.about.boxes if images else ():
-            if drawing := _of_boxes(
-                next(iter(images.values())), name, row, source.info.about, side
-            ):
+        about = source.info.about
+        for name, on in about.boxes_on.items():
+            if on in images and (drawing := _of_boxes(images[on], name, row, about, side)):
                 row[name] = drawing
     return made
 
