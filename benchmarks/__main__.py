@@ -20,6 +20,7 @@ BENCHMARKS = (
     "beyond_memory",
     "prepare_memory",
     "chats",
+    "chat_training",
     "pairs",
     "balanced",
     "tables",
