@@ -1,5 +1,6 @@
 """The length of a large epoch, which is counted without its plans, among ranks, and once."""
 
+import re
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 import packhorse as ph
 from packhorse.loader import unit_counts
+from packhorse.loader.streams import budget_length
 from packhorse.plan.batchers import Packer
 from packhorse.plan.epoch import Epoch
 from packhorse.plan.laned import BlockRuns, LanedEpoch
@@ -167,7 +169,7 @@ def test_a_rank_needs_no_other_and_no_store(store, monkeypatch):
         patch.setattr(Epoch, "count_window", lambda epoch, at: count(epoch, at) // (at < 4))
         with pytest.raises(ZeroDivisionError):
             length_on(0)
-    key = f"packhorse/units/{unit_counts._key_of(PACKS._pipeline, 0)}"
+    key = f"packhorse/units/{unit_counts.key_of(PACKS._pipeline, 0)}"
     assert store.add(f"{key}/claimed", 0) > store.add(f"{key}/done", 0) > 0
     assert length_on(1) == steps_made()
 
@@ -177,3 +179,57 @@ def test_a_rank_needs_no_other_and_no_store(store, monkeypatch):
 
     monkeypatch.setattr(unit_counts, "group_store", lambda world_size: Gone())
     assert length_on(2) == steps_made()
+
+
+def budget(lengths=LENGTHS, weight=3, stop=40_000):
+    sources = {"a": documents(lengths + 1).shuffle(), "b": documents(LENGTHS[:99] + 2)}
+    return ph.mix(sources, {"a": weight, "b": 1}, by="tokens", stop=stop)
+
+
+BUDGETS = {
+    "packs": lambda mixture: mixture.pack(256, window=50).batch(7),
+    "dropped": lambda mixture: mixture.pack(256, window=50).batch(7, drop_last=True),
+    "buckets": lambda mixture: mixture.bucket(max_tokens=2000, window=50),
+}
+
+
+@pytest.fixture
+def walks(counted, monkeypatch):
+    """Has small budgets count as large, and gives the cursors from which they are planned."""
+    origins, walk = [], budget_length._walk
+    monkeypatch.setattr(budget_length, "_walk", lambda *a: origins.append(a[1]) or walk(*a))
+    return origins
+
+
+@pytest.mark.parametrize("name", BUDGETS)
+def test_a_budget_is_counted_once_for_all_ranks_and_resumes(walks, name):
+    first = loader(BUDGETS[name](budget()))
+    assert len(first) == sum(1 for _ in loader(BUDGETS[name](budget())))
+    list(first.take(len(first) - 7))
+    for place in ({}, {"rank": 1, "world_size": 3}):
+        fresh, later = (loader(BUDGETS[name](budget()), **place) for _ in range(2))
+        assert len(fresh) == sum(1 for _ in fresh)
+        later.load_state_dict(first.state_dict())
+        assert len(later) - later.step == sum(1 for _ in later)
+    assert len(walks) == 1
+
+
+def test_a_budget_of_other_data_or_after_a_change_has_its_own_count(walks, monkeypatch):
+    monkeypatch.setattr(memory, "WHOLE_BYTES", 0)
+    monkeypatch.setattr(memory, "digest_sample", lambda array: "alike")
+    mixtures = budget(), budget(LENGTHS[::-1]), budget(weight=1), budget(stop=30_000)
+    for done, mixture in enumerate(mixtures, 1):
+        given = loader(BUDGETS["packs"](mixture))
+        assert (len(given), len(walks)) == (sum(1 for _ in given), done)
+    first, changed = (loader(BUDGETS["packs"](budget(weight=weight))) for weight in (3, 1))
+    list(first.take(9))
+    changed.load_state_dict(first.state_dict(), allow=["weights"])
+    assert len(changed) - changed.step == sum(1 for _ in changed)
+    assert len(walks) > len(mixtures)
+
+
+def test_counting_a_budget_shows_its_progress(walks, monkeypatch, capsys):
+    monkeypatch.setenv("PACKHORSE_PROGRESS", "1")
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    len(loader(BUDGETS["packs"](budget())))
+    assert re.search(r"Counting the steps of .*: [23]\d%", capsys.readouterr().err)

@@ -168,9 +168,7 @@ class DatasetSchedule(Dealer, PlainSchedule):
         return deal.stretches(self._epoch(cursor.epoch), cursor, self._dealing)
 
     def steps(self, origin: Cursor) -> int:
-        dealing, unit = self._dealing, origin.under(self._dealing, self.world_size).unit
-        groups = dealing.groups(self._epoch(origin.epoch).units - unit)
-        return (dealing.batches_before(unit) + groups * dealing.group) // self.world_size
+        return self.steps_of(origin, self._epoch(origin.epoch).units)
 
     def _cursor_before(self, origin: Cursor, step: int) -> Cursor:
         origin = origin.under(self._dealing, self.world_size)

@@ -104,6 +104,12 @@ class Dealer(ABC):
         """Return the number of the step that comes next at a cursor."""
         return cursor.step(self._dealing, self.world_size)
 
+    def steps_of(self, origin: Cursor, units: int) -> int:
+        """Return the full number of steps in an epoch of so many units, for a run from ``origin``."""
+        dealing, unit = self._dealing, origin.under(self._dealing, self.world_size).unit
+        groups = dealing.groups(units - unit)
+        return (dealing.batches_before(unit) + groups * dealing.group) // self.world_size
+
     def tasks(self, cursor: Cursor) -> Generator[Task, None, None]:
         """Yield this rank's tasks from a cursor to the end of its epoch."""
         world, group = self.world_size, self._dealing.group

@@ -34,9 +34,14 @@ _PATIENCE_SECONDS = 2.0
 """How long a rank waits for others' counts, beyond twice the time that its own have taken."""
 
 
+def is_many(rows: int) -> bool:
+    """Return whether so many rows take long enough to plan for their count to be cached."""
+    return rows >= _MANY_ROWS
+
+
 def with_counter(epoch: Epoch, pipeline: Pipeline, world_size: int = 1) -> Epoch:
     """Have a pipeline's own epoch counted here if it is large, by as many ranks as ask."""
-    if epoch.counter is None and pipeline.order.length(len(pipeline.source)) >= _MANY_ROWS:
+    if epoch.counter is None and is_many(pipeline.order.length(len(pipeline.source))):
         # A copy, as a cycle through first_epoch would keep the source's files open.
         epoch.counter = partial(_count_units, replace(pipeline), world_size)
     return epoch
@@ -49,7 +54,7 @@ def _count_units(pipeline: Pipeline, world_size: int, epoch: Epoch) -> Ints:
     runs = [range(at, min(at + each, epoch.windows)) for at in range(0, epoch.windows, each)]
 
     with Progress(f"Counting the steps of {pipeline.source.info.label}") as progress:
-        key = _key_of(pipeline, epoch.number)
+        key = key_of(pipeline, epoch.number)
 
         def count() -> str:
             epoch.count_window(0)  # Whatever is made at first use is then not made by each thread.
@@ -62,7 +67,7 @@ def _count_units(pipeline: Pipeline, world_size: int, epoch: Epoch) -> Ints:
     return np.array(counts.split(","), np.int64)
 
 
-def _key_of(pipeline: Pipeline, number: int) -> str | None:
+def key_of(pipeline: Pipeline, number: int) -> str | None:
     """Digest all that decides an epoch's counts, or return None if that can't be known.
 
     The fingerprint in a description may be of samples, so the lengths themselves are digested.

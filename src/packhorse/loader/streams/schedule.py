@@ -33,6 +33,7 @@ from packhorse.loader.schedule import (
     with_lanes,
 )
 from packhorse.loader.state import SavedSkips
+from packhorse.loader.streams.budget_length import count_units
 from packhorse.loader.streams.lane import UNCUT, LaneCursor, StreamLane
 from packhorse.loader.streams.lane_counts import BatchCount, LaneCounts
 from packhorse.loader.streams.lane_reader import LaneProgress, LaneReader, cursor_at
@@ -312,8 +313,8 @@ class StreamSchedule(PlainSchedule):
                 "been read. Loop over it, or use loader.take(steps); .cache() makes a Dataset of it."
             )
         if self._steps is None or self._steps[0] != origin:
-            left = sum(1 for _ in self._single_lane.tasks(origin))
-            self._steps = origin, self.step(origin) + left
+            lane, described = self._single_lane, None if self._takeover else self.description
+            self._steps = origin, lane.steps_of(origin, count_units(lane, origin, described))
         return self._steps[1]
 
     def _cursor_before(self, origin: Cursor, step: int) -> Cursor:
