@@ -8,9 +8,10 @@ is not its frame filled in goes the usual way.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain, islice, repeat
+from operator import add
 from typing import Any, TypeAlias
 
 from packhorse.chat.contents import Message, is_text_message
@@ -23,6 +24,8 @@ from packhorse.errors import Fault
 Rendering: TypeAlias = tuple[str, tuple[Span, ...]]
 """The text of a conversation, and the spans in it that are learned."""
 _Shape: TypeAlias = tuple[Any, ...]
+_Texts: TypeAlias = list[tuple[str, ...]]
+"""For each text of a shape, what several records have there."""
 
 _FIELDS = {"messages", "history", "system", "prompt", "input", "completion", "chosen", "rejected"}
 _TEXT_KEYS: dict[tuple[str, ...], int] = {
@@ -39,24 +42,34 @@ _MOST_SHAPES = 1024
 
 @dataclass(slots=True)
 class _Frame:
-    """One conversation of a shape. The texts of its ``turns``, and its own, are for ``str.format``.
+    """One conversation of a shape. The texts of its ``turns``, and its own, are split at the holes.
 
     ``holes`` says which text goes into each hole. A span has, for its start and for its stop, how many
     holes and how many other characters come before it.
     """
 
-    turns: list[tuple[str, str]]
-    text: str
+    turns: list[tuple[str, list[str]]]
+    text: list[str]
     holes: list[int]
     spans: list[tuple[int, int, int, int]]
 
-    def messages(self, texts: list[str]) -> list[Message]:
-        return [{"role": role, "content": text.format(*texts)} for role, text in self.turns]
+    def chats(self, texts: _Texts) -> Iterable[list[Message]]:
+        turns = [
+            [{"role": role, "content": content} for content in _filled(text, texts)]
+            for role, text in self.turns
+        ]
+        return map(list, zip(*turns, strict=True))
 
-    def fill(self, texts: list[str]) -> Rendering:
-        sizes = [0, *accumulate([len(texts[hole]) for hole in self.holes])]
-        spans = [(sizes[a] + start, sizes[b] + stop) for a, start, b, stop in self.spans]
-        return self.text.format(*texts), tuple(spans)
+    def fill(self, texts: _Texts) -> list[Rendering]:
+        sizes = [[0] * len(texts[0])]
+        for hole in self.holes:
+            sizes.append(list(map(add, sizes[-1], map(len, texts[hole]))))
+        spans = [
+            zip(map(add, sizes[a], repeat(start)), map(add, sizes[b], repeat(stop)), strict=True)
+            for a, start, b, stop in self.spans
+        ]
+        learned = zip(*spans, strict=True) if spans else repeat(())
+        return list(zip(_filled(self.text, texts), learned, strict=False))
 
 
 class Frames:
@@ -77,24 +90,34 @@ class Frames:
         self._joins = "input" in fields
         self._frames: dict[_Shape, list[_Frame]] = {}
 
-    def render(self, records: Sequence[dict[str, Any]]) -> list[list[Rendering] | None]:
+    def render(self, records: Sequence[dict[str, Any]]) -> list[Sequence[Rendering] | None]:
         """Return the renderings of each record that fits its frames, and None for the others."""
-        results: list[list[Rendering] | None] = [None] * len(records)
+        results: list[Sequence[Rendering] | None] = [None] * len(records)
         if not any(self._frames.values()):
             return results
-        found, chats = [], []
-        for at, (shape, texts) in enumerate(map(self._shape_of, records)):
-            if frames := self._frames.get(shape):
-                found.append((at, frames, texts))
-                chats += [frame.messages(texts) for frame in frames]
+        groups: dict[_Shape, dict[int, list[str]]] = {}
+        for at, (shape, own) in enumerate(map(self._shape_of, records)):
+            groups.setdefault(shape, {})[at] = own
+        found = [
+            (rows, frames, list(zip(*rows.values(), strict=True)))
+            for shape, rows in groups.items()
+            if (frames := self._frames.get(shape))
+        ]
+        chats = list(chain.from_iterable(f.chats(t) for _, frames, t in found for f in frames))
         try:
-            rendered = iter(self._template.render_many(chats, None) if chats else ())
+            rendered = iter(self._template.render_texts(chats) if chats else ())
         except Fault:
             return results
-        for at, frames, texts in found:
-            filled = [frame.fill(texts) for frame in frames]
-            if all([text == next(rendered) for text, _ in filled]):  # noqa: C419
+        for rows, frames, texts in found:
+            sides = [frame.fill(texts) for frame in frames]
+            for at, filled in zip(rows, zip(*sides, strict=True), strict=True):
                 results[at] = filled
+            for side in sides:
+                for at, (text, _), real in zip(
+                    rows, side, islice(rendered, len(rows)), strict=True
+                ):
+                    if text != real:
+                        results[at] = None
         return results
 
     def learn(self, record: dict[str, Any], renderings: list[Rendering]) -> None:
@@ -102,7 +125,7 @@ class Frames:
         if not self._usable or len(self._frames) >= _MOST_SHAPES:
             return
         shape, texts = self._shape_of(record)
-        if not shape or shape in self._frames:
+        if not texts or shape in self._frames:
             return
         frames: list[_Frame | None] = []
         try:
@@ -143,7 +166,7 @@ class Frames:
         if (
             "" in texts
             or self._template.specials.search(whole)
-            or _MEDIA_TAG.search(whole)
+            or ("<" in whole and _MEDIA_TAG.search(whole))
             or (not whole.isascii() and _NO_CHARACTER.search(whole))
             or (self._template.plain and self._template.eos in whole)
         ):
@@ -154,12 +177,14 @@ class Frames:
 
     def _frame_of(self, chat: Conversation, texts: list[str], known: Rendering) -> _Frame | None:
         """Return the frame of a chat with holes, if with ``texts`` it gives what is known."""
+        if not chat.messages:
+            return None
         if any(not is_text_message(m) or tuple(m) != ("role", "content") for m in chat.messages):
             return None
         text = self._template.render(chat.messages, None)
         pieces = _HOLE.split(text)
         holes, sizes = list(map(int, pieces[1::2])), list(map(len, pieces[::2]))
-        turns = [(message["role"], _as_format(message["content"])) for message in chat.messages]
+        turns = [(message["role"], _HOLE.split(message["content"])) for message in chat.messages]
         if any(hole >= len(texts) for hole in holes):
             return None
         if not {int(n) for m in chat.messages for n in _HOLE.findall(m["content"])} <= set(holes):
@@ -172,8 +197,8 @@ class Frames:
             # Within a text, a place is the same in no other chat.
             return before, at - filled[before] if at >= filled[before] + fixed[before] else -1
 
-        frame = _Frame(turns, _as_format(text), holes, [])
-        if frame.fill(texts)[0] != known[0]:
+        frame = _Frame(turns, pieces, holes, [])
+        if frame.fill(list(zip(texts)))[0][0] != known[0]:
             return None
         frame.spans = [(*place(start), *place(stop)) for start, stop in known[1]]
         # Where no token closes a turn, its end is looked for by way of its text.
@@ -198,5 +223,10 @@ def _with_holes(record: dict[str, Any], texts: list[str]) -> dict[str, Any]:
     }
 
 
-def _as_format(text: str) -> str:
-    return _HOLE.sub(r"{\1}", text.replace("{", "{{").replace("}", "}}"))
+def _filled(pieces: list[str], texts: _Texts) -> Iterable[str]:
+    """Join, for each record, the pieces of a text that was split at its holes."""
+    parts = [
+        texts[int(piece)] if at % 2 else repeat(piece, len(texts[0]))
+        for at, piece in enumerate(pieces)
+    ]
+    return map("".join, zip(*parts, strict=True))

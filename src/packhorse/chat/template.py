@@ -5,7 +5,7 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -214,13 +214,21 @@ class ChatTemplate:
     ) -> list[str]:
         """Render some conversations in one call."""
         if len(chats) > 1 and self._direct and tools is None and not variables:
-            return self._render_directly(chats, prompt)
+            quick = [at for at, chat in enumerate(chats) if all(map(is_text_message, chat))]
+            return self._render_directly(chats, quick, prompt)
         return self._apply(chats, tools, prompt, variables)
 
-    def _render_directly(self, chats: list[list[Message]], prompt: bool) -> list[str]:
-        """Render the chats that are only texts the quick way, and check the first of them."""
+    def render_texts(self, chats: list[list[Message]]) -> list[str]:
+        """Render some conversations in which each message is known to be just a role and a text."""
+        if len(chats) > 1 and self._direct:
+            return self._render_directly(chats, range(len(chats)), False)
+        return self._apply(chats, None, False, {})
+
+    def _render_directly(
+        self, chats: list[list[Message]], quick: Sequence[int], prompt: bool
+    ) -> list[str]:
+        """Render the ``quick`` chats, which are only texts, directly, and check the first of them."""
         texts: list[Any] = [None] * len(chats)
-        quick = [at for at, messages in enumerate(chats) if all(map(is_text_message, messages))]
         assert self._direct is not None
         with contextlib.suppress(Exception):  # The usual way will raise that too, as a Fault.
             for at, text in zip(

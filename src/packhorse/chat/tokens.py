@@ -189,7 +189,7 @@ def _widths_of(spec: Spec, size: int) -> Ints | None:
     if is_byte_level(spec):
         if any(stage.get("add_prefix_space") for stage in stages(spec, "pre_tokenizer")):
             return None
-        widths[list(vocabulary.values())] = list(map(len, vocabulary))
+        widths[np.fromiter(vocabulary.values(), int)] = np.fromiter(map(len, vocabulary), int)
     elif "merges" in model and model.get("byte_fallback"):
         strips = any(token.get("lstrip") or token.get("rstrip") for token in added)
         changes = any(stage != _MARKS_SPACES for stage in stages(spec, "normalizer"))

@@ -86,7 +86,8 @@ class ChatCollator(SegmentCollator):
         targets = _int64_copy(labels)
         targets.values[labels.offsets[:-1][lengths > 0]] = IGNORE
         values: dict[str, Any] = {TOKENS: padded, ATTENTION: real.astype(np.int64)}
-        values[LABELS] = self.padding.pad(targets, IGNORE, width)[0]
+        values[LABELS] = np.full(real.shape, IGNORE, np.int64)
+        values[LABELS][real] = targets.values
         # Qwen2-VL makes its own positions from the mask.
         if self.padding.left and (self.vision is None or self.vision.family != QWEN):
             values["position_ids"] = positions_of(real)

@@ -172,9 +172,9 @@ def _gather_part(
     rejected = np.zeros(len(rows), bool)
     if CHOSEN in columns:
         first, owners = np.array(values_of(CHOSEN, columns.pop(CHOSEN))), owners.repeat(2)
-        starts = np.stack([starts, first], 1).reshape(-1)
-        lengths = np.stack([first, whole - first], 1).reshape(-1)
-        rejected = np.tile([False, True], len(rows))
+        starts = np.array([starts, first]).T.reshape(-1)
+        lengths = np.array([first, whole - first]).T.reshape(-1)
+        rejected = np.array([False, True] * len(rows), bool)
     images: list[list[Pixels]] = [[]] * len(owners)
     if IMAGES in columns:
         images = _pixels_by_segment(source, rows, columns, ids, owners, starts, lengths)

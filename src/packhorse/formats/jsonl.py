@@ -29,7 +29,7 @@ from packhorse.io.decoding import (
 )
 from packhorse.io.file import File, head_of
 from packhorse.messages import printable, show
-from packhorse.store.values import as_json, to_simple_array
+from packhorse.store.values import parsed_as_json, to_simple_array
 from packhorse.util.arrays import Ints
 
 SHARD_BYTES = 16 << 20
@@ -211,7 +211,7 @@ def _parse(
     for name in names:
         values = list(map(dict.get, rows, repeat(name)))
         array = to_simple_array(values)
-        arrays[name] = as_json(values) if array is None else array
+        arrays[name] = parsed_as_json(values) if array is None else array
     return ParsedBlock(
         pa.table(arrays), lines, unread=tuple(name for name in found if name not in arrays)
     )

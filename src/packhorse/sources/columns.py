@@ -6,7 +6,7 @@ A few rows do not show what their whole column is like, so the kinds of list her
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import chain
+from itertools import chain, repeat
 from operator import iadd, itemgetter
 from typing import Any, TypeAlias
 
@@ -269,4 +269,4 @@ def rows_of(fetched: Fetched) -> list[Any]:
     if isinstance(fetched, list):
         return fetched
     values = [values_of(name, column) for name, column in with_label_arrays(fetched).items()]
-    return [dict(zip(fetched, row, strict=True)) for row in zip(*values, strict=True)]
+    return list(map(dict, map(zip, repeat(fetched), zip(*values, strict=True))))

@@ -10,7 +10,7 @@ from packhorse.messages import show
 from packhorse.plan.buckets import Bucketer
 from packhorse.plan.overflow import first_too_long
 from packhorse.sources.base import Source
-from packhorse.sources.columns import Column, UntypedNumbers, values_of
+from packhorse.sources.columns import Column, UntypedNumbers, take_rows, values_of
 from packhorse.sources.loss_masks import check_unpadded, flags_in
 from packhorse.sources.provenance import by_source, places
 from packhorse.sources.sampling import (
@@ -130,7 +130,7 @@ def _check_ids_are_all(source: Source, labelled: bool) -> None:
             'next tokens of a text. Use .batch() or .bucket(), or .remove_columns("labels").'
         )
     for rows, column in islice(read_stretches(source, "labels"), "labels" in names):
-        values = values_of("labels", column)[:SAMPLE_ROWS]
+        values = values_of("labels", take_rows(column, np.arange(min(len(rows), SAMPLE_ROWS))))
         if not any(np.ndim(value) for value in values):
             continue
         if not labelled:

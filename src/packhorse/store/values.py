@@ -4,6 +4,7 @@ A column whose values all have one simple type gets that type. Any other column 
 text, so ``1`` stays an integer beside ``2.5``, and an absent key stays absent.
 """
 
+import contextlib
 import datetime
 import decimal
 import json
@@ -11,8 +12,10 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from packhorse import limits
 from packhorse.errors import DataError
@@ -44,6 +47,8 @@ _SCALARS = {str: pa.large_string(), bytes: pa.large_binary(), bool: pa.bool_()}
 _NUMBERS = {int: pa.int64(), float: pa.float64()}
 _INFERRED = (datetime.date, datetime.time, datetime.timedelta, decimal.Decimal)
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+_encode_quickly, _decode_quickly = msgspec.json.Encoder().encode, msgspec.json.Decoder().decode
+_FLOAT_OR_NULL = r"(^|[\[,:])(null|-?[0-9]+[.e][-+e0-9]*)($|[\]},])"
 
 
 def to_simple_array(values: Sequence[Any]) -> pa.Array | None:
@@ -77,12 +82,33 @@ def as_json(values: Sequence[Any]) -> pa.Array:
     return pa.ExtensionArray.from_storage(JSON, pa.array(texts, pa.large_string()))
 
 
+def parsed_as_json(values: list[Any]) -> pa.Array:
+    """Return what ``as_json`` does, but sooner, for values that were parsed from JSON.
+
+    msgspec spells some floats otherwise than Python, and NaN as null, so those go the usual way.
+    """
+    with contextlib.suppress(RecursionError):
+        for some in (values[:16], values):  # Most columns with floats show one early.
+            texts = [None if value is None else _encode_quickly(value) for value in some]
+            array = pa.array(texts, pa.large_binary())
+            odd = pc.indices_nonzero(pc.match_substring_regex(array, _FLOAT_OR_NULL))
+            if 2 * len(odd) > len(some):
+                return as_json(values)
+        for at in odd.to_pylist():
+            texts[at] = _to_json(values[at]).encode()
+        array = pa.array(texts, pa.large_binary()) if len(odd) else array
+        return pa.ExtensionArray.from_storage(JSON, array.view(pa.large_string()))
+    return as_json(values)
+
+
 def to_python(array: pa.Array) -> list[Any]:
     """Return the values of an array as the Python objects that they were made from."""
     if array.type == IMAGE and len(array):
         return [each.to_pillow() for each in raw_images(array, np.arange(len(array)))]
-    values: list[Any] = array.to_pylist()
+    values: list[Any] = (array.storage if array.type == JSON else array).to_pylist()
     if array.type == JSON:
+        with contextlib.suppress(ValueError, RecursionError):  # Only Python's parser takes NaN.
+            return [None if text is None else _decode_quickly(text) for text in values]
         try:
             return [None if text is None else json.loads(text) for text in values]
         except RecursionError:  # It was parsed with fewer calls under way, or a higher limit.

@@ -157,7 +157,7 @@ class Ragged:
     def lengths(self, rows: Ints | None = None) -> Ints:
         """Return the lengths of the given rows, or of all."""
         if rows is None:
-            return np.diff(self.offsets)
+            return self.offsets[1:] - self.offsets[:-1]
         return self.offsets[1:][rows] - self.offsets[rows]
 
     def take(self, rows: Ints) -> "Ragged":
