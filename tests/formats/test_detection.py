@@ -69,7 +69,7 @@ def test_crowds_and_empty_boxes_are_counted_and_left_out(tmp_path):
     def add(tables):
         boxes = [[1, 1, 9, 9], [5, 5, 0, 3], [99, 0, 5, 5], [30, 50, 20, 20]]
         tables["annotations"] += [
-            {"image_id": 11, "category_id": 3, "bbox": box, "iscrowd": int(not n)}
+            {"image_id": 11, "category_id": 3, "bbox": box, "iscrowd": [1.0, "0", None, False][n]}
             for n, box in enumerate(boxes)
         ]
 
@@ -96,7 +96,9 @@ def test_splits_must_agree_on_their_classes(tmp_path):
 
 
 @pytest.mark.parametrize("orientation", range(2, 9))
-@pytest.mark.parametrize("ending", ["jpg", "png", "tif"])
+@pytest.mark.parametrize(
+    "ending", ["jpg", *(pytest.param(each, marks=pytest.mark.slow) for each in ("png", "tif"))]
+)
 def test_boxes_follow_exif(tmp_path, orientation, ending):
     (size, objects), tags = SCENES[0], Image.Exif()
     tags[274] = orientation

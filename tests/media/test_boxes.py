@@ -47,6 +47,7 @@ def table(tmp_path, convert=lambda box, size: box):
         lambda data: ph.mix({"a": data, "b": data.cache()}).resize((44, 20)),
     ],
 )
+@pytest.mark.slow
 def test_boxes_stay_on_their_objects(data, change):
     seen = 0
     for batch in ph.Loader(change(data).batch(3), tensors="numpy").take(12):

@@ -50,8 +50,8 @@ class _CocoObject(msgspec.Struct, gc=False):
     image_id: int | str
     category_id: int | str
     bbox: tuple[float, float, float, float]
-    iscrowd: bool | None = False
-    ignore: bool | None = False
+    iscrowd: bool | float | None = False
+    ignore: bool | float | None = False
     attributes: _CocoAttributes | list[Any] | None = None
 
 
