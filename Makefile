@@ -16,7 +16,7 @@ test-slow: .venv/.installed
 test-bounds: .venv/.installed
 	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=$(CURDIR)/.venv/checked-kernels .venv/bin/pytest -q -n 2 -m "not slow" \
 		tests/plan tests/sources tests/formats tests/store/test_store.py tests/text tests/collate tests/api tests/streams/test_mix.py \
-		tests/cleaning tests/auditing/test_audit.py tests/testing tests/chat/test_batches.py tests/scans/test_formats.py tests/scans/test_slices.py
+		tests/cleaning tests/media/test_crops.py tests/auditing/test_audit.py tests/testing tests/chat/test_batches.py tests/scans/test_formats.py tests/scans/test_slices.py
 
 # torchvision needs another build of torch than the other tests use.
 test-vision: .venv-vision/.installed

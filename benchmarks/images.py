@@ -158,8 +158,15 @@ def has_ffmpeg(path):
 
 
 def compare(folder, title, names, rounds):
+    def into_memory():
+        """The system may have dropped the pages of some files while the others ran."""
+        for path in [*folder.rglob("*.jpg"), *Path(os.environ["PACKHORSE_CACHE"]).rglob("*.npy")]:
+            with path.open("rb") as file:
+                while file.read(1 << 24):
+                    pass
+
     contenders = {
-        (name, setting): Contender(name, begin(folder, setting), label.format(setting))
+        (name, setting): Contender(name, begin(folder, setting), label.format(setting), into_memory)
         for name, (begin, label, settings) in CONTENDERS.items()
         for setting in settings
         if name in names

@@ -12,10 +12,13 @@ import numpy as np
 
 from packhorse.util.arrays import Array
 from packhorse.util.jit import kernel
+from packhorse.util.numba_internals import prefetch
 
 _BITS = 22
 """The binary places of a weight. A sum of weighted bytes then fits in 31 bits."""
 _HALF = 1 << _BITS - 1
+_AHEAD = 4
+"""How many rows ahead memory is fetched."""
 
 
 @kernel
@@ -73,51 +76,52 @@ def resample(
     left, top = int(lefts.min()), int(tops.min())
     span = min(int(lefts.max()) + len(x_weights), width) - left
     depth = min(int(tops.max()) + len(y_weights), height) - top
-    starts = (lefts - left).astype(np.uint32)  # Numba would check a signed index for wrapping.
+    starts = (lefts - left).astype(np.uint32)
 
+    # Numba checks a signed index for wrapping, and counts references to a slice. Both are avoided here.
+    index = np.uint64
     # A pixel's channels share one word, so that one lookup fetches them all.
     line, taken = np.zeros(span + len(x_weights), np.uint32), np.empty(columns, np.uint32)
-    sums = np.empty(channels * columns, np.int32)
-    narrowed = np.empty((depth, channels * columns), np.uint8)
+    sums = np.empty((channels, columns), np.int32)
+    all_sums, narrowed = sums.reshape(-1), np.empty((depth, channels * columns), np.uint8)
     for y in range(depth):
         first = origin + (top + y) * down + left * across
         if channels == 3 and across == 3:
-            run = pixels[first : first + 3 * span]
+            prefetch(pixels, first + _AHEAD * down, first + _AHEAD * down + 3 * span)
             for x in range(span):
-                line[x] = run[3 * x] | run[3 * x + 1] << 8 | run[3 * x + 2] << 16
+                red = index(first + 3 * x)
+                line[x] = pixels[red] | pixels[red + index(1)] << 8 | pixels[red + index(2)] << 16
         else:
             line[:span] = 0
             for channel in range(channels):
                 for x in range(span):
-                    line[x] |= pixels[np.uint64(first + x * across + channel)] << 8 * channel
-        sums[:] = _HALF
+                    line[x] |= pixels[index(first + x * across + channel)] << 8 * channel
+        all_sums[:] = _HALF
         for tap in range(len(x_weights)):
-            shifted, weight = line[tap:], x_weights[tap]
             for x in range(columns):
-                taken[x] = shifted[starts[x]]
+                taken[x] = line[starts[x] + index(tap)]
             for channel in range(channels):
-                plane, shift = sums[channel * columns :], np.uint32(8 * channel)
+                shift = np.uint32(8 * channel)
                 for x in range(columns):
-                    plane[x] += (np.uint32(taken[x] >> shift) & 255) * weight[x]
-        made = narrowed[y]
-        for x in range(len(sums)):
-            made[x] = sums[x] >> _BITS
+                    sums[channel, x] += (np.uint32(taken[x] >> shift) & 255) * x_weights[tap, x]
+        for x in range(len(all_sums)):
+            narrowed[y, x] = all_sums[x] >> _BITS
 
     for y in range(rows):
-        sums[:] = _HALF
+        all_sums[:] = _HALF
         for tap in range(len(y_weights)):
-            share = y_weights[tap, y]
+            share, row = y_weights[tap, y], index(tops[y] - top + tap)
             if share:
-                made = narrowed[tops[y] - top + tap]
-                for x in range(len(sums)):
-                    sums[x] += made[x] * share
+                for x in range(len(all_sums)):
+                    all_sums[x] += narrowed[row, x] * share
         for channel in range(channels):
-            plane, table, target = sums[channel * columns :], levels[channel], out[channel, y]
+            ahead = (channel * rows + y + _AHEAD) * columns
+            prefetch(out, ahead, ahead + columns)
             if out.itemsize == 4:  # Vector arithmetic is quicker than a lookup for each number.
-                mean, std = np.float32(table[0]), np.float32(table[1])
+                mean, std = np.float32(levels[channel, 0]), np.float32(levels[channel, 1])
                 for x in range(columns):
-                    level = np.divide(np.float32(np.int32(plane[x] >> _BITS)), np.float32(255))
-                    target[x] = np.divide(level - mean, std)
+                    byte = np.float32(np.int32(sums[channel, x] >> _BITS))
+                    out[channel, y, x] = np.divide(np.divide(byte, np.float32(255)) - mean, std)
             else:
                 for x in range(columns):
-                    target[x] = table[np.uint8(plane[x] >> _BITS)]
+                    out[channel, y, x] = levels[channel, np.uint8(sums[channel, x] >> _BITS)]
