@@ -207,3 +207,16 @@ def test_the_audit_the_report_and_the_command_line_take_boxes(tmp_path):
     assert "data:image" in ph.report(data.batch(2, detector="torchvision"))._repr_html_()
     command = [sys.executable, "-m", "packhorse", "inspect", coco(tmp_path), "--format", "coco"]
     assert "green: 2" in output_of(command)
+
+
+@pytest.mark.parametrize("old", ["boxes", "labels"])
+def test_a_crop_is_refused_after_a_map_has_renamed_what_must_follow_it(data, old):
+    renamed = data.map(lambda row: {"other": row[old]}, remove_columns=old)
+    with pytest.raises(ph.PipelineError, match='leave "other" as it is'):
+        renamed.random_crop(8)
+
+
+@pytest.mark.parametrize("then", [ph.Dataset.stream, ph.Dataset.cache, lambda d: ph.mix({"a": d})])
+def test_images_are_known_as_normalized_wherever_they_go(data, then):
+    with pytest.raises(ph.PipelineError, match="normalize their images themselves"):
+        then(data.resize(8).normalize(0.5, 0.5)).batch(2, detector="torchvision")

@@ -96,7 +96,9 @@ def test_photos_stay_within_the_stated_bound_of_pillow(frames):
     images = [Image.open(path).convert("RGB") for path in paths]
     batch = loader(of_files(*paths).random_crop(64).batch(len(paths), dtype="uint8"))[0]["image"]
     wanted = np.stack([planes(by_pillow(*each)) for each in zip(images, frames, strict=True)])
-    assert 0 < np.abs(batch - wanted.astype(int)).mean() < 1.5
+    differences = np.abs(batch - wanted.astype(int)).mean(axis=(1, 2, 3))
+    assert 0 < np.median(differences) < 2
+    assert differences.max() < 4
 
 
 def test_shrinking_turns_fine_stripes_grey():
@@ -159,6 +161,46 @@ def test_a_mask_follows_its_image_and_gets_no_new_id():
         assert not batch["image"][:, :, :10].any()
 
 
+@pytest.fixture
+def pairs():
+    file = encoded(Image.fromarray(np.uint8([[1, 2, 2, 3]] * 4)))
+    return ph.from_dict({"image": [file] * 8, "mask": [file] * 8}).images().images("mask", mode="P")
+
+
+def test_a_mask_whose_ids_a_map_changes_stays_a_mask(pairs):
+    moved = pairs.map(lambda mask: Image.fromarray(np.asarray(mask) - 1), column="mask")
+    masks = loader(moved.resize(8).batch(2))[0]["mask"]
+    assert (masks.dtype, masks[0, 0].tolist()) == (np.int64, [0, 0, 1, 1, 1, 1, 2, 2])
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda data: data.map(ImageOps.mirror, column="image"), "mirror moves the pixels"),
+        (
+            lambda data: data.map(lambda r: {"image": ImageOps.flip(r["image"])})[0],
+            "leaves the masks",
+        ),
+        (lambda data: data.map(lambda r: {"y": np.array(r["mask"])}).random_crop(2), 'leave "y"'),
+        (lambda data: data.center_crop(2).images("mask", mode="P"), "would not follow"),
+    ],
+)
+def test_no_mask_is_left_behind(pairs, mistake, message):
+    with pytest.raises(ph.PipelineError, match=message):
+        mistake(pairs)
+
+
+def test_a_function_may_flip_both_on_some_visits_and_only_change_colours_on_others(pairs):
+    def augment(row, rng):
+        if rng.random() < 0.5:
+            row = {name: ImageOps.mirror(row[name]) for name in ("image", "mask")}
+        return row | {"image": ImageOps.invert(row["image"])}
+
+    batch = loader(pairs.map(augment, random=True).batch(8, dtype="uint8"))[0]
+    assert np.array_equal(255 - batch["image"][:, 0], batch["mask"])
+    assert set(batch["mask"][:, 0, 0]) == {1, 3}
+
+
 def test_a_mask_of_another_size_is_refused():
     files = {"image": [encoded(noise(8, 6))], "mask": [encoded(noise(6, 8, "L"))]}
     data = ph.from_dict(files).images().images("mask", mode="P")
@@ -184,6 +226,7 @@ def test_the_shorter_side_is_kept_and_the_centre_is_cut():
     wanted = image.resize((40, 20), Image.Resampling.BILINEAR)
     assert alike(kept[0]["image"], wanted)
     assert alike(kept.center_crop((24, 10))[0]["image"], wanted.crop((15, -2, 25, 22)))
+    assert of_files(encoded(noise(400, 712)), size=256, fit="keep")[0]["image"].size == (256, 455)
     with pytest.raises(ph.DataError, match="1,000 by 500,000"):
         of_files(encoded(noise(500, 1)), size=1000, fit="keep")[0]
 

@@ -179,7 +179,7 @@ def check_crops(path, files):
     assert np.array_equal(streamed, np.concatenate(batches(plain.stream())))
     for data in (ph.read(path), ph.stream(path)):
         kept = data.images(size=20, fit="keep").cache(images="jpeg")
-        assert [row["image"].size for row in kept] == [(27, 20)] * len(files)
+        assert [row["image"].size for row in kept] == [(26, 20)] * len(files)
 
 
 @pytest.mark.parametrize("encoding", ["jpeg", "png", "pil"])

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from helpers import photos, same_batches
@@ -65,3 +66,34 @@ def test_geometric_transforms_are_refused_beside_masks():
     )
     for function in (colours, lambda image: v1.functional.to_tensor(image)):
         assert data.map(function, column="image")[0]["image"].shape == (3, 8, 8)
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_transform_after_normalize_moves_the_image_with_its_mask(cached):
+    ids = Image.frombytes("L", (6, 1), bytes([0, 0, 0, 0, 0, 255])).resize((6, 6))
+    data = ph.from_dict({"image": [ids], "mask": [ids]}).images().images("mask", mode="P")
+    data = data.normalize(0, 1).cache() if cached else data.normalize(0, 1)
+    batch = ph.Loader(data.map(v2.RandomHorizontalFlip(1)).batch(1))[0]
+    assert batch["mask"][0, 0].tolist() == [255, 0, 0, 0, 0, 0]
+    assert torch.equal(batch["image"][:, 0] * 255, batch["mask"].float())
+    erasing = {"p": 1, "scale": (0.2, 0.3), "value": 7}
+    for erased in (
+        data.map(v2.Compose([v2.ToImage(), v2.RandomErasing(**erasing)])),
+        data.map(v1.RandomErasing(**erasing), column="image"),
+    ):
+        image = ph.Loader(erased.batch(1))[0]["image"]
+        assert (image.shape, image.max()) == ((1, 3, 6, 6), 7)
+
+
+def test_a_transform_that_would_leave_arrays_or_boxes_behind_is_refused():
+    flip, image = v2.RandomHorizontalFlip(1), Image.new("L", (8, 8))
+    data = (
+        ph.from_dict({"image": [image] * 2, "mask": [image] * 2}).images().images("mask", mode="P")
+    )
+    with pytest.raises(ph.PipelineError, match='passes over the array in "image"'):
+        data.map(np.array, column="image").map(flip)[0]
+    table = ph.from_dict({"image": [image] * 2, "boxes": [[[0, 0, 2, 2]], []]})
+    with pytest.raises(ph.PipelineError, match="leaves the boxes"):
+        ph.Loader(table.images(boxes="boxes", box_format="xyxy").map(flip, batched=True).batch(2))[
+            0
+        ]

@@ -12,10 +12,11 @@ from packhorse.errors import PipelineError
 from packhorse.messages import listing, show
 from packhorse.pipeline import Pipeline
 from packhorse.sources.base import Source
-from packhorse.sources.boxes import BoxColumns, box_columns
-from packhorse.sources.operators import operators
+from packhorse.sources.boxes import ORIGINAL_SIZE, BoxColumns, box_columns
+from packhorse.sources.operators import before_user_code, operators
 from packhorse.sources.schema import LABELS, Role
 from packhorse.sources.steps import Step
+from packhorse.sources.torchvision_names import find_geometric
 from packhorse.util import checks
 
 _LAYOUTS = ("xyxy", "xywh", "cxcywh")
@@ -66,15 +67,37 @@ def declared_boxes(
 
 def check_no_geometry(source: Source, call: str) -> None:
     """Refuse to move images beside a column that seems to hold places in them, and would stay."""
+    boxes, (beneath, _) = box_columns(source), before_user_code(source, np.arange(0))
+    declared = {ORIGINAL_SIZE, *(name for values in boxes.values() for name in values)}
     for each in source.schema:
-        moves = each.role in (Role.IMAGE, Role.MASK, Role.BOXES)
+        if each.role in (Role.IMAGE, Role.MASK, Role.BOXES) or each.name in declared:
+            continue
         is_count = each.is_scalar and each.name.lower().endswith("s") and each.dtype != str
-        if not moves and not is_count and _GEOMETRY.fullmatch(each.name):
+        is_matrix = (each.ndim or 0) > 1 and (each.dtype is None or each.dtype.kind in "biuf")
+        # A list that a map makes beside boxes is likely to have a value for each.
+        is_made = bool(source.info.about.boxes and each.ndim) and each.name not in beneath.schema
+        if is_matrix or is_made or (not is_count and _GEOMETRY.fullmatch(each.name)):
             raise PipelineError(
                 f"{call} would move the images and leave {show(each.name)} as it is. {_DECLARE}, and "
-                'masks with .images(column, mode="P"). Or remove the column; or if it is to stay as it '
-                'is, name the images in the crop or the resize, as in columns="image".'
+                'masks with .images(column, mode="P"). Put a map that makes the column after the crop, '
+                "or remove the column. If it is to stay as it is, name the images in the crop or the "
+                'resize, as in columns="image".'
             )
+
+
+def check_not_moved(source: Source, column: str) -> None:
+    """Refuse to decode masks after a step that has moved the images in a way that they can't repeat."""
+    from packhorse.media.image_steps import CenterCrop, RandomCrop
+
+    steps = [getattr(each, "step", None) for each in operators(source)]
+    functions = [call.function for call in source.info.calls if source.info.about.images]
+    if any(isinstance(s, CenterCrop | RandomCrop) for s in steps) or any(
+        map(find_geometric, functions)
+    ):
+        raise PipelineError(
+            f"The masks in {show(column)} would not follow the crop or the transform of the images. "
+            "Decode them before it."
+        )
 
 
 def boxes_on(source: Source, images: tuple[str, ...]) -> BoxColumns:
@@ -132,7 +155,7 @@ def with_detector(pipeline: Pipeline, library: str, labels: bool | str | None) -
             f"declared with per_box=: {listing(values) or 'none'}."
         )
     image = source.schema[str(images[0])]
-    if library == "torchvision" and image.dtype == np.float32 and _is_normalized(source):
+    if library == "torchvision" and image.dtype == np.float32 and image.name in about.normalized:
         raise PipelineError(
             "torchvision's detectors normalize their images themselves, so leave out .normalize(). "
             "The model takes image_mean= and image_std=."
@@ -143,7 +166,3 @@ def with_detector(pipeline: Pipeline, library: str, labels: bool | str | None) -
     given = {each.name: getattr(rows, each.name) for each in fields(rows)}
     collator = DetectorCollator(**given, library=library, image=image.name, classes=str(classes[0]))
     return replace(pipeline, collator=collator)
-
-
-def _is_normalized(source: Source) -> bool:
-    return any(hasattr(getattr(each, "step", None), "levels") for each in operators(source))

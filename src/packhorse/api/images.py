@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from packhorse.api.columns import ColumnOperators, root_folder
-from packhorse.api.detection import boxes_on, check_no_geometry, declared_boxes
+from packhorse.api.detection import boxes_on, check_no_geometry, check_not_moved, declared_boxes
 from packhorse.collate.rows import RowCollator
 from packhorse.errors import PipelineError
 from packhorse.media.levels import DTYPES, Levels
@@ -64,11 +64,8 @@ class ImageOperators(ColumnOperators):
         self._check_place("images(column)")
         checks.one_of("mode", mode, (*PLAIN_MODES, "P"))
         checks.one_of("fit", fit, FITS)
-        if mode == "P" and "random crop" in self._pipeline.source.info.random:
-            raise PipelineError(
-                f"The masks in {show(column)} would not follow the crop. Decode them before "
-                ".random_crop()."
-            )
+        if mode == "P":
+            check_not_moved(self._pipeline.source, column)
         if boxes is not None:
             decoder = ImageDecoder(
                 (column,), root_folder(root), mode, None, fit, remote=self._remote, page=page

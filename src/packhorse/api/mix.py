@@ -272,6 +272,7 @@ def _merge_metadata(flows: Mapping[str, Flow]) -> DatasetMetadata:
         classes=classes,
         rates=rates,
         boxes=boxes,
+        normalized=tuple(sorted({name for each in abouts.values() for name in each.normalized})),
         boxes_on=next(iter(abouts.values())).boxes_on,
         tokenized=_merge_token_columns(abouts),
         never_masked=tuple(sorted({id for each in abouts.values() for id in each.never_masked})),

@@ -219,9 +219,11 @@ class Resize(Reframe):
         if self.fit == "crop":
             margins = np.maximum(0, sizes - self.shape[::-1] / scale) / 2
             return self._uniform(np.hstack([margins, sizes - margins]))
-        scaled = np.maximum(1, np.rint(sizes * scale)).astype(np.int64)
         if self.fit == "pad":
-            return whole._replace(sizes=scaled)
+            return whole._replace(sizes=np.maximum(1, np.rint(sizes * scale)).astype(np.int64))
+        # The longer side is rounded down, as in torchvision.
+        tight = scales.argmax(axis=1)[:, None]
+        scaled = sizes * np.take(self.shape[::-1], tight) // np.take_along_axis(sizes, tight, 1)
         for at in np.flatnonzero(scaled.prod(axis=1) > limits.IMAGE_PIXELS.value)[:1].tolist():
             raise DataError(
                 f'{rows.place(at)}: with fit="keep" the image would be {scaled[at, 1]:,} by '
@@ -261,6 +263,9 @@ class Normalize(ImageStep):
 
     def output(self, given: Field) -> Field:
         return Field(given.name, given.role, np.dtype(np.float32), 3)
+
+    def about(self, about: "DatasetMetadata") -> "DatasetMetadata":
+        return about.changed(images=True, normalized=(*about.normalized, *self.inputs))
 
     def key(self, source: Source) -> object:
         return "normalize", self.inputs, self.levels.mean, self.levels.std

@@ -1,10 +1,9 @@
 """Maps of rows with boxes: torchvision's transforms move them, and none may leave them behind."""
 
-import inspect
-import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -13,12 +12,10 @@ from packhorse.errors import PipelineError
 from packhorse.messages import show
 from packhorse.sources.base import Call
 from packhorse.sources.boxes import chosen_values, has_area
-from packhorse.sources.torchvision_names import find_geometric
+from packhorse.sources.torchvision_names import find_geometric, may_name
 from packhorse.store.metadata import DatasetMetadata
 from packhorse.util.arrays import as_numpy, is_array
 
-_MOVING = re.compile("flip(lr|ud)|mirror|rot(ate|90)|FLIP_[A-Z_]+|ROTATE_180")
-"""The names in Pillow and NumPy of what moves pixels and may keep an image's size."""
 _INDEX = "labels"
 """The key under which torchvision looks for what to drop with a box."""
 
@@ -30,8 +27,10 @@ def minding_boxes(
     v2 = sys.modules.get("torchvision.transforms.v2")
     if v2 and isinstance(call.function, v2.Transform) and not (call.batched or call.random):
         return partial(_transformed, run, about)
-    names = call.function.__code__.co_names if inspect.isfunction(call.function) else ()
-    moves = any(map(_MOVING.fullmatch, names)) or find_geometric(call.function) is not None
+    # A function that names the boxes may move them on some visits, and only change colours on others.
+    moves = bool(find_geometric(call.function)) and not any(
+        may_name(call.function, name) for name in about.boxes
+    )
     return partial(_checked, run, call, about, moves)
 
 
@@ -62,7 +61,11 @@ def _checked(
     result = run(given, *more)
     after = {**given, **result} if before and isinstance(result, Mapping) else {}
     for (name, boxes, copies, on, image), old in zip(before, sizes, strict=True):
-        if after.get(name) is not boxes or not all(map(np.array_equal, copies, each(boxes))):
+        now = after.get(
+            name
+        )  # A transform makes a new list of a batch's boxes, even if it leaves them.
+        same = now is boxes or (call.batched and type(now) is list and all(map(is_, now, boxes)))
+        if not same or not all(map(np.array_equal, copies, each(boxes))):
             continue
         new = list(map(size_of_image, each(after[on])))
         moved = None not in new and (new != old or (moves and after[on] is not image))
@@ -71,8 +74,8 @@ def _checked(
                 f"{call.stage} {'moves the pixels' if new == old else 'changes the size'} of "
                 f"{show(on)}, and leaves the boxes in {show(name)} as they were. Use .random_crop() or "
                 ".resize(), or give a v2 transform of torchvision straight to .map(), without "
-                "column=: those move the boxes. Or return the boxes from a function of the row, as a "
-                "copy if they are still right."
+                "column= or batched=: those move the boxes. Or return the boxes from a function of "
+                "the row, as a copy if they are still right."
             )
     return result
 

@@ -1,7 +1,5 @@
 """The operator behind ``map(function, column=)``, whose function takes and returns one value."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from packhorse.errors import DataError, PipelineError
@@ -36,10 +34,6 @@ class ColumnMapped(Mapped):
         if self._tied and (name := find_geometric(call.function)):
             raise self._left_behind(f"{name} moves the pixels of {show(call.column)}")
 
-    @property
-    def _function(self) -> Callable[..., Any]:
-        return partial(_on_column, self._call.function, self._column)
-
     def apply(self, given: Fetched, rows: Ints, visit: Visit) -> tuple[Any, Any]:
         column, columns = self._column, as_columns(self, given, rows)
         checks.has_column(column, columns)
@@ -73,12 +67,8 @@ class ColumnMapped(Mapped):
         return PipelineError(
             f"{cause}, so {listing(self._tied)} would no longer line up with it. Use .random_crop(), "
             ".resize() or .center_crop(), which move them together. If the others are to stay as they "
-            f"are, map the row: .map(lambda row: {{{column}: function(row[{column}])}})."
+            f"are, map the row, and return copies of them beside the new {column}."
         )
-
-
-def _on_column(function: Callable[..., Any], column: str, row: Any, *more: Any) -> dict[str, Any]:
-    return {column: function(row[column], *more)}
 
 
 def _sizes(image: Any) -> set[tuple[int, ...]]:

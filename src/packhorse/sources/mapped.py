@@ -32,7 +32,7 @@ from packhorse.sources.operators import Operator, before_user_code
 from packhorse.sources.randomness import generators
 from packhorse.sources.schema import Schema
 from packhorse.sources.sequences import Sequences
-from packhorse.sources.torchvision_rows import minding_masks
+from packhorse.sources.torchvision_rows import minding_images, on_column
 from packhorse.sources.user import UserCode
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
@@ -179,8 +179,14 @@ class Mapped(UserCode, Operator):
     def _function(self) -> Callable[..., Any]:
         """What is called with each row, or with the columns."""
         call, about = self._call, self.inner.info.about
-        function = minding_masks(call.function) if about.images else call.function
-        return minding_boxes(function, call, about) if about.boxes else function
+        if not about.images:
+            return (
+                call.function
+                if call.column is None
+                else partial(on_column, call.function, call.column)
+            )
+        function = minding_images(call, about.normalized)
+        return minding_boxes(function, call, about) if about.boxes and not call.column else function
 
     def apply(self, given: Fetched, rows: Ints, visit: Visit) -> tuple[Any, Any]:
         """Call the function, and return its inputs and its results: one batch, or lists of rows."""

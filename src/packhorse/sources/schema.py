@@ -181,6 +181,8 @@ class Schema:
 def _with_role(field: Field, about: DatasetMetadata) -> Field:
     if field.role is not Role.PLAIN:
         return field
+    if field.name in about.normalized and field.ndim == 3:
+        return replace(field, role=Role.IMAGE)
     if field.name in about.boxes:
         return replace(field, role=Role.BOXES)
     if field.name in about.rates or field.name in about.classes:

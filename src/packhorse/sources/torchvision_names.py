@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -12,8 +12,15 @@ _GEOMETRIC = re.compile(
     "(?i)flip|crop|resize|rotat|affine|perspective|elastic|pad|zoom|scalejitter|shortestsize"
     "|augment|augmix"
 )
+_MOVING = re.compile("flip(lr|ud)?|mirror|rot(ate|90)|FLIP_[A-Z_]+|ROTATE_180")
+"""The names in Pillow and NumPy of what moves pixels and may keep an image's size."""
 _FIRST_VERSION = ("torchvision.transforms.transforms", "torchvision.transforms.autoaugment")
 _MOST_PARTS = 10_000
+
+
+def is_transform(function: Any) -> bool:
+    """Return whether a function is one of torchvision's transforms."""
+    return bool(_library_classes(function))
 
 
 def takes_only_images(function: Any) -> bool:
@@ -27,15 +34,32 @@ def takes_only_images(function: Any) -> bool:
 
 
 def find_geometric(function: Any) -> str | None:
-    """Name a transform of torchvision's that moves pixels, if a function is, holds or calls one."""
+    """Name what moves pixels in torchvision, Pillow or NumPy, if a function is, holds or calls it."""
+    for value in _reached(function):
+        names = [*filter(_GEOMETRIC.search, _library_names(value))]
+        if isinstance(value, FunctionType):
+            used = value.__code__.co_names if is_users(value.__module__) else [value.__name__]
+            names += filter(_MOVING.fullmatch, used)
+        if names:
+            return names[0]
+    return None
+
+
+def may_name(function: Any, column: str) -> bool:
+    """Return whether a function, or code of the user's that it calls, spells a column's name."""
+    functions = (each for each in _reached(function) if isinstance(each, FunctionType))
+    constants = (value for each in functions for value in each.__code__.co_consts)
+    return any(column in (value if type(value) is tuple else (value,)) for value in constants)
+
+
+def _reached(function: Any) -> Iterator[Any]:
+    """Yield a function, and all that it holds or may call."""
     waiting, seen = [function], dict[int, Any]()
     while waiting and len(seen) < _MOST_PARTS:
         if id(value := waiting.pop()) not in seen:
             seen[id(value)] = value
-            if name := next(filter(_GEOMETRIC.search, _library_names(value)), None):
-                return name
+            yield value
             waiting += _parts(value)
-    return None
 
 
 def _is_library(module: object) -> bool:
@@ -66,9 +90,8 @@ def _parts(value: Any) -> list[Any]:
         if not is_users(value.__module__):
             return []
         found, names = [value.__defaults__, *referred_to(value)], value.__code__.co_names
-        for (
-            each
-        ) in found:  # It grows, so that `transforms.functional.hflip` is followed to its end.
+        # The list grows, so that `transforms.functional.hflip` is followed to its end.
+        for each in found:
             if isinstance(each, ModuleType) and _is_library(each.__name__):
                 named = (vars(each)[name] for name in names if name in vars(each))
                 found += [part for part in named if not any(part is old for old in found)]

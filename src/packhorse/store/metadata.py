@@ -130,6 +130,8 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     """For each column of boxes, the column of the images that they lie on."""
     category_ids: tuple[int | str | None, ...] = ()
     """For each class of a COCO file, the id that the file has for it."""
+    normalized: tuple[str, ...] = ()
+    """The columns of images that ``normalize`` has made arrays of, channels by height by width."""
 
     def check_as_written(self, column: str, *, shown: bool = True) -> None:
         """Refuse to use a column's values as names if reading them as numbers lost a spelling.
@@ -159,6 +161,7 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
             classes={new: self.classes[old] for new, old in names.items() if old in self.classes},
             rates={new: self.rates[old] for new, old in names.items() if old in self.rates},
             respelled={n: self.respelled[old] for n, old in names.items() if old in self.respelled},
+            normalized=tuple(new for new, old in names.items() if old in self.normalized),
             boxes={
                 new: tuple(each for each, was in names.items() if was in self.boxes[old])
                 for new, old in names.items()

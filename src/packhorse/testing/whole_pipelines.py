@@ -115,7 +115,8 @@ def _draw_order_operators(pipeline: _RandomPipeline, data: Stream) -> None:
     case = pipeline.case
     if not data._pipeline.order.shuffled and case.choose(True, False):
         pipeline.add("shuffle", seed=case.number(0, 9), buffer=case.choose(None, 2, 7))
-    if case.choose(False, False, True):
+    # Cutting a shuffle of rows that belong together is refused, as it would leak.
+    if case.choose(False, False, True) and data._pipeline.source.info.about.group is None:
         rows, size = pipeline.apply_to(data), case.number(0, len(pipeline.rows[None]) - 1)
         parts = list(rows.take(size)), list(rows.skip(size))
         whole = count_rows(list(chain(*parts))) == count_rows(pipeline.rows[None])
