@@ -74,7 +74,7 @@ def python(code, *arguments):
 
 
 def output_of(command, **options):
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

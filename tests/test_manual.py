@@ -85,7 +85,7 @@ def check_call(*words):
     match words:
         case ["make", target, *settings]:
             recipe = output_of(["make", "--dry-run", target, *settings], cwd=ROOT)
-            if target == "bench":  # It takes an hour, on a quiet machine.
+            if target in ("bench", "bench-images"):  # They take an hour, on a quiet machine.
                 known = output_of([sys.executable, "-m", "benchmarks", "--help"], cwd=ROOT)
                 asked = re.search(r"-m benchmarks(.*)", recipe)[1]
                 names = re.sub(r"(--\S+) [^-\s]\S*", r"\1", asked).split()

@@ -46,4 +46,4 @@ def test_rows_with_rules_for_batches_are_saved_only_as_stores(tmp_path):
     for each in (back, back.stream()):
         for ending in (each.batch, each.bucket):
             with pytest.raises(ph.PipelineError, match="sides would be joined"):
-                ph.Loader(ending(2), tensors="numpy")[0]
+                next(iter(ph.Loader(ending(2), tensors="numpy")))

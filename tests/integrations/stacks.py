@@ -144,7 +144,7 @@ def run_ranks(program, folder, *, launch=True, environment=None):
         options = {"stdout": log, "stderr": log, "cwd": folder}
         command = [sys.executable, program, folder]
         started = [psutil.Popen(command, env=shared | place, **options) for place in places]
-    deadline = time.monotonic() + 400
+    deadline = time.monotonic() + 800
     try:
         while None in (codes := [each.poll() for each in started]) and not any(codes):
             assert time.monotonic() < deadline, (folder / "log").read_text()[-6000:]

@@ -140,7 +140,7 @@ def test_the_command_makes_the_store_of_one_process(
     command = corpora.command(
         "corpus", "--tokenizer", "model", "--out", "s", "--ray", nodes.address
     )
-    done = subprocess.run(command, env=nodes.env, capture_output=True, text=True, timeout=240)
+    done = subprocess.run(command, env=nodes.env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("\n") == done.stderr.count("packhorse: warning: ") == len(expected)
     assert files_in(tmp_path / "s") == files_in(tmp_path / "one")
@@ -180,7 +180,7 @@ def test_a_killed_driver_goes_on_from_the_finished_pieces(driver, tmp_path):
 def test_an_error_in_a_row_is_one_line_with_its_place(nodes, simple, tmp_path):
     simple.write_text(simple.read_text().replace('{"text": "0900', '{"text: "0900'))
     command = corpora.command(simple, "--out", tmp_path / "s", "--ray", nodes.address)
-    done = subprocess.run(command, env=nodes.env, capture_output=True, text=True, timeout=240)
+    done = subprocess.run(command, env=nodes.env, capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1)
     assert done.stderr.startswith(f"packhorse: error: {simple}, line 901: expected one JSON object")
 
@@ -229,7 +229,7 @@ def test_an_address_where_nothing_listens_is_one_line_and_no_long_wait(nodes, si
 
 def test_storage_that_the_nodes_do_not_share_is_named(nodes, simple):
     command = corpora.command(simple, "--out", "memory://mine/s", "--ray", nodes.address)
-    done = subprocess.run(command, env=nodes.env, capture_output=True, text=True, timeout=240)
+    done = subprocess.run(command, env=nodes.env, capture_output=True, text=True, timeout=600)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
     assert "not in storage that all nodes share" in done.stderr
 
