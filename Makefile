@@ -7,10 +7,10 @@ demo: .venv-demo/.installed
 	.venv-demo/bin/packhorse demo
 
 test: .venv/.installed
-	.venv/bin/pytest -q -n 3 -m "not slow"
+	.venv/bin/pytest -q -n 3 -m "not slow and not processes"
 
 test-slow: .venv/.installed
-	.venv/bin/pytest -q -n 3 --dist loadgroup -m slow
+	.venv/bin/pytest -q -n 3 --dist loadgroup -m "slow or processes"
 
 # Kernels check no array bounds, so the tests that reach them run once more with the checks on.
 test-bounds: .venv/.installed

@@ -211,6 +211,7 @@ def three_epochs(kind, data, name):
 
 @pytest.mark.parametrize("kind", LOADERS)
 @pytest.mark.parametrize("drawing", DRAWING)
+@pytest.mark.processes
 def test_a_random_map_draws_anew_in_any_dataloader_and_again_under_one_seed(kind, drawing):
     data = torch.utils.data.ConcatDataset([DRAWING[drawing](numbers(6))] * 2)
     found = three_epochs(kind, data, "y")
@@ -242,6 +243,7 @@ def test_random_patches_draw_anew_and_a_scan_is_not_loaded_for_each():
 
 
 @pytest.mark.parametrize("kind", LOADERS)
+@pytest.mark.processes
 def test_a_stream_gives_each_row_once_in_a_new_order_in_any_dataloader(kind):
     stream = ph.from_generator(lambda: ({"x": x} for x in range(30))).shuffle(seed=0)
     found = three_epochs(kind, stream, "x")

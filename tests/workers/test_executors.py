@@ -12,6 +12,8 @@ from helpers import documents, eventually, loader, numbers, output_of, python, r
 import packhorse as ph
 from packhorse.workers import serialization
 
+pytestmark = pytest.mark.processes
+
 
 def with_pid(row):
     return {"pid": os.getpid()}

@@ -29,6 +29,8 @@ from helpers import (
 
 import packhorse as ph
 
+pytestmark = pytest.mark.processes
+
 
 class BadRowError(Exception):
     def __init__(self, row, why):

@@ -23,6 +23,8 @@ from PIL import Image, ImageFile
 
 import packhorse as ph
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.fixture
 def config(tmp_path, monkeypatch):
