@@ -57,7 +57,7 @@ def test_crops_are_drawn_as_by_random_resized_crop(size, scale):
     drawn = [v2.RandomResizedCrop.get_params(image, scale, ratio) for _ in range(count)]
     theirs = np.array([(left, top, left + wide, top + high) for top, left, high, wide in drawn])
     rows, source = np.arange(count), ph.from_dict({"x": [0]})._pipeline.source
-    ours = RandomCrop(("image",), (8, 8), scale, ratio, True).frames(
+    ours = RandomCrop(("image",), (8, 8), scale, ratio, True).viewports(
         np.tile(size, (count, 1)), StepRows(source, rows, Visit(0, 0, rows))
     )
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from packhorse.streams.rows import StreamRows
 
 _KEPT_BUFFERS = 4
+"""How many finished batches of images leave their memory for later ones."""
 _FILLER_TRIES = 32
 """How many rows are tried as the model for a filler."""
 

@@ -12,7 +12,7 @@ import numpy as np
 from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.media.levels import Levels
-from packhorse.media.picture import Picture, Viewport, finished
+from packhorse.media.picture import Picture, Viewport, finished, row_value
 from packhorse.messages import count, show
 from packhorse.plan.keys import words_at
 from packhorse.sources.base import Source
@@ -44,7 +44,7 @@ class Viewports(NamedTuple):
         return (self.canvases - self.sizes) // 2
 
     def moved(self, boxes: Ragged) -> Ragged:
-        """Return where each row's objects lie in its frame. What falls outside it is cut off."""
+        """Return where each row's objects lie in its viewport. What falls outside it is cut off."""
         owner = np.repeat(np.arange(len(boxes)), boxes.lengths())
         part, size = self.boxes[owner].reshape(-1, 2, 2), self.sizes[owner, None]
         # Corners that are cut to one edge must stay equal, so they are cut before they are scaled.
@@ -56,7 +56,7 @@ class Viewports(NamedTuple):
         return Ragged(points.reshape(-1, 4).astype(np.float32), boxes.offsets)
 
     def each(self, border: int) -> list[Viewport]:
-        """Return the frame of each row."""
+        """Return the viewport of each row."""
         boxes = map(tuple, self.boxes.astype(np.float64).tolist())
         sizes, canvases, corners = (
             map(tuple, pairs.tolist()) for pairs in (self.sizes, self.canvases, self.corners)
@@ -85,7 +85,7 @@ class ImageStep(Step):
         found = [each for each in map(Picture.of, values) if each and each.levels is None]
         if len(found) < len(values):
             at = [not (each := Picture.of(v)) or bool(each.levels) for v in values].index(True)
-            (value,) = finished({name: values[at : at + 1]}, rows.visit)[name]  # type: ignore[misc]
+            value = row_value(values[at])
             raise DataError(
                 f"{rows.place(at)}, column {show(name)}: expected a Pillow image in a mode of "
                 f".images(), found {show(value)}. Crop or resize, and then normalize, before any map "
@@ -96,7 +96,7 @@ class ImageStep(Step):
 
 @dataclass(frozen=True)
 class Reframe(ImageStep):
-    """A step that gives a row's images and masks one frame. ``shape`` is a height and a width."""
+    """A step that gives a row's images and masks one viewport. ``shape`` is a height and a width."""
 
     shape: tuple[int, int]
     border: int = field(default=0, kw_only=True)
@@ -105,15 +105,17 @@ class Reframe(ImageStep):
     """Those of the inputs that are boxes, each with those that have a value for each box."""
 
     @abstractmethod
-    def frames(self, sizes: Ints, rows: StepRows) -> Viewports:
-        """Choose the frames of some rows, given the width and the height of each."""
+    def viewports(self, sizes: Ints, rows: StepRows) -> Viewports:
+        """Choose the viewports of some rows, given the width and the height of each."""
 
     def __call__(self, columns: Columns, rows: StepRows) -> Columns:
         names = filterfalse(self._follows, self.inputs)
         found = {name: self.pictures(name, columns, rows) for name in names}
-        viewports = self.frames(self._common_sizes(found, rows), rows)
-        frames = viewports.each(self.border)
-        made: Columns = {k: list(map(Picture.framed, each, frames)) for k, each in found.items()}
+        viewports = self.viewports(self._common_sizes(found, rows), rows)
+        each_row = viewports.each(self.border)
+        made: Columns = {
+            k: list(map(Picture.with_viewport, each, each_row)) for k, each in found.items()
+        }
         for name, values in self.boxes.items():
             boxes = viewports.moved(boxes_of(name, columns[name], rows.place))
             made |= with_area(name, boxes, {each: columns[each] for each in values}, rows.place)
@@ -137,7 +139,7 @@ class Reframe(ImageStep):
         return np.asarray(sizes[0])
 
     def _uniform(self, boxes: Array, flips: Array | None = None) -> Viewports:
-        """Return the frames in which some boxes fill the whole shape."""
+        """Return the viewports in which some boxes fill the whole shape."""
         sizes = np.tile(self.shape[::-1], (len(boxes), 1))
         return Viewports(
             boxes, sizes, np.zeros(len(boxes), bool) if flips is None else flips, sizes
@@ -162,7 +164,7 @@ class RandomCrop(Reframe):
     def random(self) -> str:
         return "random crop"
 
-    def frames(self, sizes: Ints, rows: StepRows) -> Viewports:
+    def viewports(self, sizes: Ints, rows: StepRows) -> Viewports:
         draws, numbers = rows.visit.draws, 2 * _TRIES + 3
         if len(draws) != len(sizes):  # A map has changed the number of rows.
             draws = (draws[:1] << 24) + np.arange(len(sizes))
@@ -193,7 +195,7 @@ class RandomCrop(Reframe):
 class CenterCrop(Reframe):
     """Cut out the centre as it is. A side that is too short gets borders."""
 
-    def frames(self, sizes: Ints, rows: StepRows) -> Viewports:
+    def viewports(self, sizes: Ints, rows: StepRows) -> Viewports:
         parts = np.minimum(sizes, self.shape[::-1])
         corners = np.rint((sizes - parts) / 2)
         return self._uniform(np.hstack([corners, corners + parts]))._replace(sizes=parts)
@@ -211,7 +213,7 @@ class Resize(Reframe):
 
     fit: str
 
-    def frames(self, sizes: Ints, rows: StepRows) -> Viewports:
+    def viewports(self, sizes: Ints, rows: StepRows) -> Viewports:
         scales, whole = self.shape[::-1] / sizes, self._uniform(np.hstack([0 * sizes, sizes]))
         if self.fit == "stretch":
             return whole

@@ -13,7 +13,7 @@ from PIL import Image, UnidentifiedImageError
 from packhorse import limits
 from packhorse.errors import DataError
 from packhorse.media.decoder import Decoder
-from packhorse.media.picture import Decoded, Picture, decode_jpeg, is_put_off
+from packhorse.media.picture import Decoded, Picture, decode_jpeg, row_value
 from packhorse.media.pixels import PixelFormat, convert_mode, to_class_ids
 from packhorse.messages import count
 from packhorse.sources.columns import Columns
@@ -42,7 +42,7 @@ _QUICK_MODES = (("RGB", "RGB"), ("RGB", "L"), ("L", "L"))
 """The modes, as asked for and as stored, in which libjpeg-turbo alone gives what Pillow does."""
 _HELD_BYTES = 1 << 20
 """A larger file is read again when it is decoded, so that a batch never holds many."""
-_TAGS = re.compile(rb"eXIf|Raw profile type|XML:com")
+_TAG_CHUNKS = (b"eXIf", b"Raw profile type", b"XML:com")
 """How a PNG's chunks begin that may turn it. They may follow its pixels."""
 
 
@@ -82,10 +82,15 @@ class ImageDecoder(Decoder):
             place = partial(rows.place, at)
             return self.guarded(items[at], place, self._picture, items[at], place)
 
-        # Headers are read under the GIL, so more threads only help while they wait for a server.
-        every = range(len(items))
-        made = spread(rows.visit, put_off, every) if self.remote else list(map(put_off, every))
-        return {self.inputs[0]: made}
+        return {self.inputs[0]: self._read_headers(put_off, len(items), rows)}
+
+    def _read_headers(self, read: Callable[[int], Any], total: int, rows: StepRows) -> list[Any]:
+        """Call a function that reads a header for each row.
+
+        Headers are read under the GIL, so more threads help only while they wait for a server.
+        """
+        every = range(total)
+        return spread(rows.visit, read, every) if self.remote else list(map(read, every))
 
     def _picture(self, item: Any, place: Callable[[], str]) -> Any:
         """Read a file's header, and return the picture that decodes the rest when it is needed."""
@@ -94,16 +99,14 @@ class ImageDecoder(Decoder):
         with self.open_item(item) as stream:
             data = stream.read()
         image = _open_image(io.BytesIO(data), self.page)
-        if image.format not in ("JPEG", "MPO") and (image.format != "PNG" or _TAGS.search(data)):
+        if image.format not in ("JPEG", "MPO") and (image.format != "PNG" or _may_turn(data)):
             return self._prepare(image)
-        orientation = Image.Image.getexif(image).get(_ORIENTATION, 1)
-        size = image.size[::-1] if orientation in _SIDEWAYS else image.size
+        size, orientation = _upright(image, Image.Image.getexif(image))
         held = item if len(data) > _HELD_BYTES and self.remote is None else data
         load = partial(self.guarded, item, place, self._decode_or_convert, held, {})
         quick = None
         if image.format != "PNG" and not self.page and (self.mode, image.mode) in _QUICK_MODES:
-            turn = orientation if orientation in _TURNS else 1
-            quick = partial(self._decode_jpeg, held, image.size, turn)
+            quick = partial(self._decode_jpeg, held, image.size, orientation)
         return Picture(self.mode, size, load, quick)
 
     def _decode_jpeg(
@@ -120,7 +123,7 @@ class ImageDecoder(Decoder):
         return self._prepare(_open_image(stream, self.page))
 
     def convert_decoded(self, value: Any) -> Image.Image | None:
-        value = Picture.of(value).value() if is_put_off(value) else value  # type: ignore[union-attr]
+        value = row_value(value)
         return self._prepare(value, draft=False).copy() if isinstance(value, Image.Image) else None
 
     def _prepare(self, image: Image.Image, draft: bool = True) -> Image.Image:
@@ -222,15 +225,26 @@ def read_header(stream: IO[bytes], page: int | None) -> tuple[tuple[int, int], i
     image, late = _open_image(stream, page), False
     if image.format == "PNG":  # Its own method decodes it, which only a tag is worth.
         stream.seek(0)
-        late = any(map(stream.read().__contains__, _TAGS.pattern.split(b"|")))
-    orientation = (image.getexif() if late else Image.Image.getexif(image)).get(_ORIENTATION)
-    sideways = image.format != "TIFF" and orientation in _SIDEWAYS
-    return image.size[::-1] if sideways else image.size, orientation if orientation in _TURNS else 1
+        late = _may_turn(stream.read())
+    return _upright(image, image.getexif() if late else Image.Image.getexif(image))
 
 
 def upright_size(stream: IO[bytes]) -> tuple[int, int]:
     """Return the height and the width that a file's image will have, from its header alone."""
     image = _open_image(stream)
-    # A PNG's own method would decode it, and a TIFF's size is turned already.
-    sideways = image.format != "TIFF" and Image.Image.getexif(image).get(_ORIENTATION) in _SIDEWAYS
-    return image.size if sideways else image.size[::-1]
+    # A PNG's own method would decode it.
+    (width, height), _ = _upright(image, Image.Image.getexif(image))
+    return height, width
+
+
+def _may_turn(png: bytes) -> bool:
+    """Return whether a PNG may have a chunk that turns it."""
+    return any(chunk in png for chunk in _TAG_CHUNKS)
+
+
+def _upright(image: Image.Image, tags: Image.Exif) -> tuple[tuple[int, int], int]:
+    """Return an opened image's width and height once it is upright, and its orientation, 1 to 8."""
+    orientation = tags.get(_ORIENTATION)
+    # A TIFF's size is turned already.
+    sideways = image.format != "TIFF" and orientation in _SIDEWAYS
+    return image.size[::-1] if sideways else image.size, orientation if orientation in _TURNS else 1

@@ -12,7 +12,6 @@ from packhorse.media.picture import Picture, Size
 from packhorse.messages import printable, show
 from packhorse.sources.columns import Columns, values_of
 from packhorse.sources.steps import StepRows
-from packhorse.sources.visit import spread
 
 
 @dataclass(frozen=True)
@@ -43,10 +42,7 @@ class MaskDecoder(ImageDecoder):
                 mask = self._aligned(mask, path, path_in(folder, row[column]))
             return mask
 
-        every = range(len(located))
-        return {
-            name: spread(rows.visit, aligned, every) if self.remote else list(map(aligned, every))
-        }
+        return {name: self._read_headers(aligned, len(located), rows)}
 
     def _aligned(self, mask: Any, path: str, image: str) -> Any:
         """Return a mask as it lies on the upright image, or refuse it."""

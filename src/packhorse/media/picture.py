@@ -82,7 +82,7 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
     loaded_size: Size
     load: Callable[[], Image.Image]
     quick: Callable[[float], Decoded | None] | None = None
-    frame: Viewport | None = None
+    viewport: Viewport | None = None
     levels: Levels | None = None
     """The normalising that is asked for, after which a row holds an array."""
 
@@ -102,7 +102,7 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
     @property
     def size(self) -> Size:
         """The size that it will have."""
-        return self.loaded_size if self.frame is None else self.frame.canvas
+        return self.loaded_size if self.viewport is None else self.viewport.canvas
 
     @property
     def is_mask(self) -> bool:
@@ -114,11 +114,11 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
         """The number of its channels."""
         return _CHANNELS.get(self.mode, 1)
 
-    def framed(self, frame: Viewport) -> "Picture":
-        """Return the picture in a frame. One that it has already is applied first."""
-        if self.frame is None:
-            return Picture(self.mode, self.loaded_size, self.load, self.quick, frame)
-        return Picture(self.mode, self.size, self.image, None, frame)
+    def with_viewport(self, viewport: Viewport) -> "Picture":
+        """Return the picture in a viewport. One that it has already is applied first."""
+        if self.viewport is None:
+            return Picture(self.mode, self.loaded_size, self.load, self.quick, viewport)
+        return Picture(self.mode, self.size, self.image, None, viewport)
 
     def value(self) -> Any:
         """Return what a row holds: a Pillow image, or once it is normalised, an array of floats."""
@@ -129,44 +129,46 @@ class Picture(msgspec.Struct, frozen=True, eq=False):
         return out
 
     def image(self) -> Image.Image:
-        """Return the picture in its frame, as a Pillow image."""
-        frame = self.frame
-        if frame is None:
+        """Return the picture in its viewport, as a Pillow image."""
+        viewport = self.viewport
+        if viewport is None:
             return self.load()
         if self.mode in ("RGB", "L"):
             planes = np.empty((self.channels, *self.size[::-1]), np.uint8)
             self.write(planes, BYTES)
             return Image.merge(self.mode, list(map(Image.fromarray, planes)))
         smooth = Image.Resampling.NEAREST if self.is_mask else Image.Resampling.BILINEAR
-        image = self.load().resize(frame.size, smooth, frame.box)
-        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if frame.flip else image
-        if frame.canvas == frame.size:
+        image = self.load().resize(viewport.size, smooth, viewport.box)
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if viewport.flip else image
+        if viewport.canvas == viewport.size:
             return image
-        wide = is_mask(image) and (image.mode == "I" or not 0 <= frame.border <= 255)
-        canvas = Image.new("I" if wide else image.mode, frame.canvas, frame.border * self.is_mask)
+        wide = is_mask(image) and (image.mode == "I" or not 0 <= viewport.border <= 255)
+        canvas = Image.new(
+            "I" if wide else image.mode, viewport.canvas, viewport.border * self.is_mask
+        )
         if canvas.mode == "P":
             canvas.putpalette(GREYS)
-        canvas.paste(image.convert("L") if wide and image.mode == "P" else image, frame.corner)
+        canvas.paste(image.convert("L") if wide and image.mode == "P" else image, viewport.corner)
         return canvas
 
     def write(self, out: Array, levels: Levels) -> None:
         """Write the picture into an array of channels by height by width, or a mask's two axes."""
-        frame = self.frame
+        viewport = self.viewport
         if self.is_mask:
             out[:] = np.asarray(self.image())
         elif self.mode == "F":
             out[:] = levels.of_floats(np.asarray(self.image())[None])
-        elif frame is None:
+        elif viewport is None:
             self._resample(out, levels, (0.0, 0.0, *map(float, self.size)), False, 1.0)  # type: ignore[arg-type]
         elif self.mode == "RGBA":  # Its colours must be weighed by their opacity.
             Picture(self.mode, self.size, self.image).write(out, levels)
         else:
-            (left, top, right, bottom), (width, height) = frame.box, frame.size
+            (left, top, right, bottom), (width, height) = viewport.box, viewport.size
             spare = min((right - left) / width, (bottom - top) / height)
-            if frame.canvas == frame.size:
-                return self._resample(out, levels, frame.box, frame.flip, spare)
-            part, (x, y) = np.empty((self.channels, height, width), out.dtype), frame.corner
-            self._resample(part, levels, frame.box, frame.flip, spare)
+            if viewport.canvas == viewport.size:
+                return self._resample(out, levels, viewport.box, viewport.flip, spare)
+            part, (x, y) = np.empty((self.channels, height, width), out.dtype), viewport.corner
+            self._resample(part, levels, viewport.box, viewport.flip, spare)
             out[:] = levels.of_floats(np.zeros((self.channels, 1, 1), np.float32))
             out[:, y : y + height, x : x + width] = part
         return None
@@ -208,9 +210,10 @@ def finished(columns: Columns, visit: Visit) -> Columns:
     done = dict(columns)
     for name, column in columns.items():
         if isinstance(column, list) and not {Picture, RawImage}.isdisjoint(map(type, column)):
-            done[name] = spread(visit, _value_of, column)
+            done[name] = spread(visit, row_value, column)
     return done
 
 
-def _value_of(value: Any) -> Any:
+def row_value(value: Any) -> Any:
+    """Return an image that was put off as the value that a row holds, and any other value as it is."""
     return Picture.of(value).value() if is_put_off(value) else value  # type: ignore[union-attr]
