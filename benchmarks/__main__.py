@@ -46,6 +46,7 @@ BENCHMARKS = (
     "ct_slices",
     "slow_scans",
     "scans_memory",
+    "patches",
 )
 
 

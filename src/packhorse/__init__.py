@@ -41,6 +41,7 @@ if TYPE_CHECKING:
     from packhorse.collate.masked_mean import masked_mean
     from packhorse.collate.packs import PackedBatch
     from packhorse.fitted.classes import Classes, class_weights
+    from packhorse.fitted.intensity import Intensity
     from packhorse.fitted.standardizer import Standardizer
     from packhorse.fitted.vocab import Vocab
     from packhorse.integrations.dataloader import DataLoader as DataLoader
@@ -69,6 +70,7 @@ __all__ = [
     "DataError",
     "Dataset",
     "Finding",
+    "Intensity",
     "Loader",
     "MissingExtraError",
     "MixturePlan",
@@ -129,6 +131,7 @@ _HOMES = {
     "Predictions": "api.predictions",
     "Report": "reporting.report",
     "SourceTotal": "plan.mix",
+    "Intensity": "fitted.intensity",
     "Standardizer": "fitted.standardizer",
     "Stats": "loader.stats",
     "Stream": "api.dataset",

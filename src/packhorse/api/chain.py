@@ -4,8 +4,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from packhorse.errors import PipelineError
-from packhorse.fitted.classes import Classes
-from packhorse.fitted.standardizer import Standardizer
+from packhorse.fitted.base import Fitted
 from packhorse.loader.view import Loadable
 from packhorse.messages import count, listing, show
 from packhorse.plan.batchers import Packer
@@ -38,9 +37,7 @@ class Chain(Loadable):
     def _stage(self, function: object) -> str:
         """Check that a function is one, and return a name for it that no earlier map has."""
         if not callable(function):
-            fitted = " What is fitted goes into .apply()." * isinstance(
-                function, Classes | Standardizer
-            )
+            fitted = " What is fitted goes into .apply()." * isinstance(function, Fitted)
             raise PipelineError(f"Expected a function, found {show(function)}.{fitted}")
         name = name_of(function)
         uses = sum(name_of(call.function) == name for call in self._pipeline.source.info.calls)

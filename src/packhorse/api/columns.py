@@ -10,8 +10,8 @@ import numpy as np
 from packhorse.api.chain import Chain
 from packhorse.api.masking import masking_step
 from packhorse.errors import PipelineError
+from packhorse.fitted.base import Fitted, not_applicable
 from packhorse.fitted.classes import Classes
-from packhorse.fitted.standardizer import Standardizer
 from packhorse.messages import listing, show
 from packhorse.sources.selected import Projected
 from packhorse.sources.steps import Derived, Step
@@ -115,16 +115,13 @@ class ColumnOperators(Chain):
             values[name] = each
         return self._derive(Fill(tuple(values), tuple(values.values()), isinstance(value, Mapping)))
 
-    def apply(self, *fitted: Classes | Standardizer) -> Self:
-        """Apply what was fitted on the training split: ``ph.Classes`` and ``ph.Standardizer``."""
+    def apply(self, *fitted: Fitted) -> Self:
+        """Apply what was fitted on the training split, such as ``ph.Classes`` or a ``ph.Intensity``."""
         self._check_place("apply(fitted)")
         source = self._pipeline.source
         for each in fitted or [None]:
-            if not isinstance(each, Classes | Standardizer):
-                raise PipelineError(
-                    f"apply takes ph.Classes or a ph.Standardizer, found {show(each)}. A Vocab goes "
-                    "into .tokenize(), and a function into .map()."
-                )
+            if not isinstance(each, Fitted):
+                raise not_applicable(each)
             source = each._applied(source)
         return self._with(source=source)
 

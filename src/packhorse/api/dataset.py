@@ -120,13 +120,19 @@ class Dataset(
 
         Images are kept as raw pixels. With ``images="jpeg"``, RGB and grey ones are kept as JPEG of a
         ``quality`` (90) instead, which is for data beyond memory. Masks always stay lossless.
+
+        Whole scans are kept in the narrowest type that holds them. Slices and patches are then copied
+        straight from the cache, so they get a full shuffle and can be sampled.
         """
+        from packhorse.passes.scan_passes import cache_scans
         from packhorse.sources.stored import cache
 
         self._check_place("cache()")
         source, jpeg = self._pipeline.source, self._jpeg_encoder(images, quality)
         with wait_for_ranks():
-            kept = cache(row_passes.evaluate_on_workers(source, "cache", workers, jpeg))
+            kept = cache_scans(source, workers)
+            if kept is None:
+                kept = cache(row_passes.evaluate_on_workers(source, "cache", workers, jpeg))
         if isinstance(self._pipeline.order, Sample) and len(kept) != len(source):
             raise PipelineError(
                 "A map has changed the number of rows, which .sample() has weighed already. "

@@ -148,6 +148,6 @@ def _read(source: Source, rows: Ints, notes: list[str]) -> list[Mapping[str, Any
 def _bytes_for(source: Source, row: Ints) -> int:
     """Estimate how many bytes are decoded to read a row."""
     opener, bounds = source.blocks.opener, source.provenance.root.blocks.bounds
-    if opener is not None:
+    if opener is not None and not opener.in_place:
         return int(opener.weights[opener.blocks_of(source.provenance.numbers(row))[0]])
     return int(source.arrow.sizes(row)[0]) * (1 if bounds is None else int(np.diff(bounds).max()))

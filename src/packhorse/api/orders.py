@@ -42,9 +42,10 @@ class OrderOperators(Chain, View):
     ) -> Self:
         """Every row once an epoch, in an order that depends only on the seed and the epoch.
 
-        Slices of scans, and data that is read in place, are drawn from ``open_blocks`` (10) blocks
-        at a time, in each of ``lanes`` runs that ranks read apart. For scans, ``open_bytes`` limits
-        the memory of open and coming blocks. Other data gets a full shuffle, and ignores all three.
+        Pieces of scans that are not cached, and data that is read in place, are drawn from
+        ``open_blocks`` (10) blocks at a time, in each of ``lanes`` runs that ranks read apart. For
+        scans, ``open_bytes`` limits the memory of open and coming blocks. Other data gets a full
+        shuffle, and ignores all three.
         """
         self._check_place("shuffle(seed)", after_windows=True)
         if isinstance(self._pipeline.order, Sample):
@@ -58,7 +59,8 @@ class OrderOperators(Chain, View):
                 shuffle, open_bytes=checks.whole("open_bytes", open_bytes)
             )
         source.blocks.keep_open(source.blocks.width(shuffle) + 2)
-        return self._with(source=in_blocks(source), order=shuffle)
+        source = in_blocks(source) if source.blocks.prefetched else source
+        return self._with(source=source, order=shuffle)
 
     def sample(
         self,
@@ -90,10 +92,10 @@ class OrderOperators(Chain, View):
             raise PipelineError("The data is sampled already. Keep one .sample().")
         if order.shuffled:
             raise PipelineError(_ONE_ORDER)
-        if source.blocks.opener is not None:
+        if source.blocks.prefetched:
             raise PipelineError(
                 ".sample() jumps between rows, so it would decode a scan for each. Put .cache() "
-                "before it, or choose with .slices(only_labelled=True) or .patches(foreground=)."
+                "just before the cut, as in scans.cache().patches(size).sample(...)."
             )
         if source.blocks.bounds is not None:
             raise in_place_error("sample")

@@ -31,6 +31,14 @@ class VolumeOperators(Chain):
     A map before them runs once a scan, and one after them on each row.
     """
 
+    @property
+    def spacing(self) -> tuple[float, float, float] | None:
+        """The millimetres that ``ph.volumes(spacing=)`` resamples to. Other scans can be given them."""
+        from packhorse.scans.pieces import scans_under
+
+        scans = scans_under(self._pipeline.source)
+        return None if scans is None else scans.spacing
+
     def slices(
         self,
         axis: int | Literal["axial", "coronal", "sagittal"] = 2,
@@ -110,7 +118,9 @@ class VolumeOperators(Chain):
 
         They cover each scan, ``stride`` apart. With ``count``, each scan instead gives so many at
         random places, new in each epoch, of which the share ``foreground`` is centred on a voxel
-        with a label above 0: in the column ``label``, or in any. The rest is as for ``slices``.
+        with a label above 0: in the column ``label``, or in any. A class of the scan is drawn first
+        and then one of its voxels, so small structures are seen as often as large ones. The rest is
+        as for ``slices``.
 
         >>> import numpy as np, packhorse as ph
         >>> ph.volumes([np.ones((4, 5, 2))], load=np.asarray).patches((4, 3, 2))["corner"].tolist()

@@ -1,5 +1,6 @@
 """``ph.volumes``, which begins a pipeline of scans."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -7,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from packhorse.api.dataset import Dataset
-from packhorse.errors import PipelineError
+from packhorse.errors import DataError, PipelineError
 from packhorse.messages import show
 from packhorse.passes.scan_passes import measure_scans
 from packhorse.pipeline import Pipeline
@@ -17,6 +18,7 @@ from packhorse.scans.geometry import orientation_affine
 from packhorse.scans.listing import IMAGE, list_scans
 from packhorse.scans.loaded import LoadedScans
 from packhorse.util import checks
+from packhorse.util.arrays import Array, Ints
 
 
 def volumes(
@@ -29,6 +31,8 @@ def volumes(
     channels: Iterable[str] = (),
     fourth: Literal["channels", "time"] | None = None,
     orientation: str | None = None,
+    spacing: float | Iterable[float] | Literal["median"] | None = None,
+    crop: Literal["nonzero"] | None = None,
     align: bool = True,
     root: str | os.PathLike[str] | None = None,
     max_scan_bytes: int = 16_000_000_000,
@@ -46,6 +50,11 @@ def volumes(
 
     ``fourth`` says what a fourth axis is. ``orientation``, such as "RAS", flips and swaps axes.
     ``align=False`` pairs a mask with its image by shape alone. Relative paths begin at ``root``.
+
+    ``spacing`` resamples every scan to so many millimetres: one number, one for each axis, or the
+    "median" of these scans. Images are interpolated linearly, and masks by nearest neighbour.
+    ``crop="nonzero"`` first trims the borders where all images are 0, which it reads each scan once to
+    find. ``ph.Assembler`` undoes both.
 
     ``load`` reads anything else: it takes a path, and gives an array or a dict. It is called once for
     each scan now, unless you give their ``shapes``. ``fingerprint`` names this version of the data,
@@ -71,6 +80,13 @@ def volumes(
         raise PipelineError(
             "load must be a function, and its arrays have no orientation= to turn to."
         )
+    checks.one_of("crop", crop, (None, "nonzero"))
+    target = _check_spacing(spacing)
+    if load is not None and (target is not None or crop):
+        raise PipelineError(
+            "spacing= and crop= go by the headers of files, and load= has none. Resample and crop in "
+            'your function, and return the new "affine" beside the arrays.'
+        )
     rules = ScanOptions(
         tuple(masks), fourth, frame, bool(align), checks.whole("max_scan_bytes", max_scan_bytes)
     )
@@ -84,7 +100,10 @@ def volumes(
         checks.has_column(name, listing.paths)
     version = None if fingerprint is None else str(fingerprint)
     if load is None:
-        return Dataset(Pipeline(FileScans(listing, rules, version)))
+        files = FileScans(listing, rules, version)
+        if target is not None or crop:
+            files.resample(_nonzero_boxes(files) if crop else None, target)
+        return Dataset(Pipeline(files))
     for name in masks if len(listing.paths) > 1 else ():
         checks.has_column(name, listing.paths)
     loaded = LoadedScans(listing, rules, version, load)
@@ -97,3 +116,27 @@ def volumes(
     else:
         loaded.plan(parse_shapes(shapes, listing, np.arange(len(listing))), None)
     return Dataset(Pipeline(loaded))
+
+
+def _check_spacing(spacing: Any) -> Array | Literal["median"] | None:
+    if spacing is None or (isinstance(spacing, str) and spacing == "median"):
+        return spacing
+    with contextlib.suppress(TypeError, ValueError):
+        sizes = np.broadcast_to(np.asarray(spacing), 3)
+        if sizes.dtype.kind in "iuf" and np.isfinite(sizes).all() and (sizes > 0).all():
+            return sizes.astype(np.float64)
+    raise PipelineError(
+        f'spacing must be millimetres, as in 1.5 or (1, 1, 3), or "median"; found {show(spacing)}.'
+    )
+
+
+def _nonzero_boxes(files: FileScans) -> Ints:
+    """Find the box that each scan is cropped to, and refuse to crop labels away."""
+    found = np.array(measure_scans(files, "Finding the borders of", files.find_box, "nonzero"))
+    for row in np.flatnonzero(found[:, 6])[:1]:
+        raise DataError(
+            f"{files.name_of(row)}: some of its labels lie beyond the last voxels of the image that "
+            "are not 0, so cropping would lose them. Check that the mask belongs to the image, or "
+            "leave out crop=."
+        )
+    return found[:, :6]

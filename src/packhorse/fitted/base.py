@@ -38,6 +38,10 @@ class Fitted(ABC):
     def _from_fields(cls, fields: Any) -> Self:
         """Make the object from a ``saved`` that was read from a file."""
 
+    def _applied(self, source: Source) -> Source:
+        """Return the rows after ``.apply()``."""
+        raise not_applicable(self)
+
     def save(self, path: PathLike) -> None:
         """Write a JSON file, whole or not at all."""
         contents = {"format": self.format, "version": VERSION, **self._fields()}
@@ -93,6 +97,14 @@ class Fitted(ABC):
 
     def __hash__(self) -> int:
         return hash(json.dumps(self._fields()))
+
+
+def not_applicable(found: object) -> PipelineError:
+    """Return the error for something that ``.apply()`` does not take."""
+    return PipelineError(
+        f"apply takes ph.Classes, a ph.Standardizer or a ph.Intensity, found {show(found)}. A Vocab "
+        "goes into .tokenize(), and a function into .map()."
+    )
 
 
 def rows_to_read(data: View, call: str) -> Source:

@@ -52,7 +52,8 @@ class BatchJob(Job):
 
     @property
     def suits_threads(self) -> bool:
-        return self.pipeline.source.info.about.images and not self.user_code
+        source = self.pipeline.source
+        return (source.info.about.images or source.blocks.opener is not None) and not self.user_code
 
     def __call__(self, item: Task, trace: Trace) -> Collated:
         trace.buffers, trace.for_device = self._buffers, self.for_device

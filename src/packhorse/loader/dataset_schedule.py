@@ -219,7 +219,7 @@ class DatasetSchedule(Dealer, PlainSchedule):
 
 def _is_cut(pipeline: Pipeline) -> bool:
     """Return whether the rows are slices or patches of scans."""
-    return pipeline.source.blocks.opener is not None
+    return pipeline.source.blocks.prefetched
 
 
 def _whole_scans(pipeline: Pipeline) -> WholeBlocks | None:

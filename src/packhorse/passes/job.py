@@ -57,7 +57,7 @@ class Pass(Job):
 
     @property
     def suits_threads(self) -> bool:
-        return bool(self.image_rows) and not self.user_code
+        return bool(self.image_rows or self.scans) and not self.user_code
 
     @cached_property
     def size(self) -> int:
@@ -132,8 +132,8 @@ def check_not_random(source: Source, verb: str) -> None:
     """Refuse to let the method ``verb`` keep one draw of a random step for every epoch."""
     if is_redrawn(source):
         raise PipelineError(
-            f"The patches are random, so .{verb}() would fix one draw for every epoch. Leave it out, "
-            "or cut the patches on a grid."
+            f"The patches are random, so .{verb}() would fix one draw for every epoch. Put it "
+            f"before the cut, as in scans.{verb}(...).patches(size), or cut the patches on a grid."
         )
     if source.info.random:
         raise _fixed_draw(

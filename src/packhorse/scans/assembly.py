@@ -23,7 +23,7 @@ from packhorse.util.arrays import Array, Ints, as_numpy, is_array
 _COMPARED = 16
 """About how many rows of each scan are compared with its file, if there are maps."""
 _ADVICE = (
-    "Crop or resize with .slices(size=, fit=), and turn with orientation=, which can be undone."
+    "Use ph.volumes(spacing=, crop=, orientation=) and .slices(size=, fit=), which can be undone."
 )
 
 _MOST_LEVELS, _VOXELS_A_LEVEL = 256, 16
@@ -59,12 +59,12 @@ class Assembled:
 class _PartialScan:
     """The predictions for a scan of which some rows are still ``missing``.
 
-    ``sums`` has time, channels and space. ``hits`` counts the patches at each voxel, if they are
-    averaged. ``seen`` says which of the scan's rows have been added.
+    ``values`` has time, channels and space. If patches may overlap, ``weights`` says how much those
+    at each voxel have counted so far. ``seen`` says which of the scan's rows have been added.
     """
 
-    sums: Array
-    hits: Array | None
+    values: Array
+    weights: Array | None
     seen: Array
     missing: int
     samples: dict[int, dict[str, Array]] = field(default_factory=dict)
@@ -74,19 +74,21 @@ class _PartialScan:
 class ScanAssembler:
     """Puts the predictions for slices or patches together. Users know it as ``ph.Assembler``."""
 
-    def __init__(self, source: Source | None, data: object) -> None:
+    def __init__(self, source: Source | None, data: object, argmax: bool, blend: str) -> None:
         root = None if source is None else source.provenance.root
         if source is None or not isinstance(root, ScanPieces) or root.random:
             raise PipelineError(
                 f"An Assembler takes .slices(), or .patches() on a grid, found {show(data)}."
             )
         self._root, self._scans = root, root.reader.scans
+        self._argmax, self._blend = argmax, blend
+        self._patch_weights: Array | None = None
         self._shapes = self._scans.shapes[root.scan_numbers]
         if (self._shapes != root.reader.shapes[root.rows]).any():
             raise PipelineError(
                 f"A map has changed the scans' shapes, so the files' affines do not fit. {_ADVICE}"
             )
-        self._unmapped = root.unmapped() if source.info.calls else None
+        self._unmapped = root.unmapped() if source.info.calls or root.reader.ever_mapped else None
         scans_names = root.reader.original_names
         self._original_names = {
             new: scans_names[old] for new, old in current_names(source, scans_names).items()
@@ -121,6 +123,11 @@ class ScanAssembler:
                 f"{count(len(rows), 'row')}, found the shape {values.shape}."
             )
         no_channels, done = values.ndim == space + 1, []
+        if self._argmax and (no_channels or values.shape[1] < 2):
+            raise DataError(
+                f"argmax=True needs a score for each of two classes or more, found the shape "
+                f"{values.shape}. For one score a voxel, leave it out and threshold scan.array."
+            )
         if rows.max() >= len(root):
             raise _wrong_batch_error()
         blocks, pieces, times = root.locate_rows(rows)
@@ -187,10 +194,10 @@ class ScanAssembler:
         scans, reader = self._scans, self._root.reader
         number = int(self._root.scan_numbers[block])
         shape, given = tuple(self._shapes[block].tolist()), scans.user_affine(number)
-        if reader.mapped:
+        if reader.ever_mapped:
             rows = self._root.rows[block : block + 1]
             others: Any
-            volumes, others = seeded(0, lambda: reader.open(int(rows[0]), Visit(0, 0, rows)))
+            volumes, others = seeded(0, lambda: reader.read(int(rows[0]), Visit(0, 0, rows)))
             if (mapped := next(iter(volumes.values())).shape) != shape:
                 raise DataError(
                     f"{self._root.block_name(block)}: a map has changed its shape from {shape} to "
@@ -208,46 +215,94 @@ class ScanAssembler:
                 f'{self._root.block_name(block)}: "affine" must be 4 by 4 finite numbers, found '
                 f"{show(given)}. Mend it, or give that column another name."
             )
+        if scans.resamplings is not None:
+            resampling = scans.resamplings[number]
+            affine, shape = affine @ np.linalg.inv(resampling.matrix), resampling.whole
         return turn.inverse.affine(affine.astype(np.float64), shape)
 
     def _begin(self, block: int, value: Array) -> _PartialScan:
         root = self._root
         times, shape = self._scans.times[root.scan_numbers[block]], self._shapes[block]
-        averaged = root.overlaps and value.dtype.kind == "f"
         scan = self._partial[block] = _PartialScan(
             np.zeros((times, len(value), *shape), value.dtype),
-            np.zeros((times, 1, *shape), np.int32) if averaged else None,
+            np.zeros((times, 1, *shape), np.float32) if root.overlaps else None,
             np.zeros(root.bounds[block + 1] - root.bounds[block], bool),
             int(self._row_counts[block]),
         )
         return scan
 
     def _put(self, scan: _PartialScan, block: int, time: int, place: Ints, value: Array) -> None:
-        """Write the prediction for one piece into its scan, or add it where patches are averaged."""
+        """Write the prediction for one piece into its scan, or blend it in where patches overlap."""
         root = self._root
-        target = root.region(scan.sums[time], block, place)
+        target = root.region(scan.values[time], block, place)
         if value.shape != (expected := (len(target), *root.piece_shape(target.shape[1:]))):
             raise DataError(
                 f"{root.block_name(block)}: expected predictions of shape {expected}, "
                 f"found {value.shape}. Give them the size in which they were cut."
             )
         value = root.restore(value, target.shape[1:])
-        if scan.hits is None:
+        if scan.weights is None:
             target[...] = value
-        else:
-            target += value
-            root.region(scan.hits[time], block, place)[...] += 1
+            return
+        if self._patch_weights is None:
+            self._patch_weights = _patch_weights(expected[1:], self._blend)
+        weight = root.restore(self._patch_weights, target.shape[1:])
+        so_far = root.region(scan.weights[time], block, place)
+        if value.dtype.kind == "f":
+            so_far += weight
+            share = weight / so_far
+            target *= 1 - share
+            target += share * value
+        else:  # Labels can't be averaged. The tie goes by the label, so that no order matters.
+            np.copyto(
+                target, value, where=(weight > so_far) | (weight == so_far) & (value > target)
+            )
+            np.maximum(so_far, weight, out=so_far)
+
+    def _in_whole_grid(self, block: int, values: Array) -> Array:
+        """Undo the resampling and the crop of one time's channels, and take scores to labels."""
+        resamplings, channels = self._scans.resamplings, iter(values)
+        if resamplings is not None:
+            channels = map(resamplings[self._root.scan_numbers[block]].undo, channels)
+        elif not self._argmax:
+            return values
+        if not self._argmax:
+            return np.stack(list(channels))
+        # One class at a time, as the scores of all could take many times the memory in that grid.
+        best = next(channels)
+        labels = np.zeros_like(best, np.min_scalar_type(len(values) - 1))
+        for number, scores in enumerate(channels, 1):
+            np.copyto(labels, number, where=scores > best)
+            np.maximum(best, scores, out=best)
+        if np.isnan(best).any():
+            raise DataError(
+                f"{self._root.block_name(block)}: some of its scores are NaN, so no class is the "
+                "likeliest there. Check the model and its input."
+            )
+        return labels[None]
 
     def _finish(self, block: int, no_channels: bool) -> Assembled:
         scan, scans = self._partial.pop(block), self._scans
-        if scan.hits is not None:
-            scan.sums /= np.maximum(scan.hits, 1)
-        array = scan.sums.transpose(2, 3, 4, 0, 1)
+        times = [self._in_whole_grid(block, each) for each in scan.values]
+        array = (times[0][None] if len(times) == 1 else np.stack(times)).transpose(2, 3, 4, 0, 1)
+        no_channels |= self._argmax
         array = array[..., slice(None) if scans.timed else 0, 0 if no_channels else slice(None)]
         turn = scans.reorientation(self._root.scan_numbers[block])
         affine = self._affine(block, turn)
         self._check_unmoved(block, scan.samples)
         return Assembled(self._id(block), turn.inverse.array(array), affine)
+
+
+def _patch_weights(size: tuple[int, ...], blend: str) -> Array:
+    """Return how much each voxel of a patch counts, with an axis of channels first.
+
+    A model sees least around a patch's edges. The Gaussian's deviation is an eighth of each side,
+    as in nnU-Net.
+    """
+    if blend == "mean":
+        return np.ones((1, *size), np.float32)
+    x, y, z = (np.exp(-0.5 * ((np.arange(n) - (n - 1) / 2) / (n / 8)) ** 2) for n in size)
+    return np.asarray((x[:, None, None] * y[:, None] * z).clip(1e-6)[None], np.float32)
 
 
 def _piece_moved(before: Array, after: Array, content: tuple[int, ...]) -> bool | None:

@@ -17,6 +17,7 @@ from packhorse.messages import count, printable, show
 from packhorse.scans.geometry import Reorientation
 from packhorse.scans.header import four_axes
 from packhorse.scans.listing import ScanListing
+from packhorse.scans.resampling import Resampling
 from packhorse.scans.volume import Volume
 from packhorse.sources.arrow_rows import ArrowRows
 from packhorse.sources.base import SourceInfo, as_columns
@@ -89,6 +90,12 @@ class ScanSource(Root):
     affines: Array
     weights: Ints
     geometry: tuple[str, ...]
+    spacing: tuple[float, float, float] | None = None
+    """The spacing that all scans are resampled to, if any."""
+    spacing_given = False
+    """Whether the user chose that spacing by its numbers."""
+    resamplings: list[Resampling] | None = None
+    """How each scan is cropped and resampled. ``shapes`` and ``affines`` are those afterwards."""
 
     def __init__(self, listing: ScanListing, options: ScanOptions, version: str | None) -> None:
         self.listing, self.options, self._version = listing, options, version

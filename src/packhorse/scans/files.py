@@ -1,17 +1,18 @@
 """Scans that Packhorse reads from files itself, with each scan's files held to one grid."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from packhorse.errors import DataError, Fault, warn
 from packhorse.io.file import find
 from packhorse.io.file_digests import digest_contents
-from packhorse.messages import count, printable, show
+from packhorse.messages import byte_size, count, printable, show
 from packhorse.scans import formats
 from packhorse.scans.base import (
     GEOMETRY,
@@ -22,9 +23,16 @@ from packhorse.scans.base import (
     to_five_axes,
 )
 from packhorse.scans.dicom import is_stack
-from packhorse.scans.geometry import TOLERANCE, Reorientation, grid_distance, reorientation_to
+from packhorse.scans.geometry import (
+    TOLERANCE,
+    Reorientation,
+    grid_distance,
+    reorientation_to,
+    spacing_of,
+)
 from packhorse.scans.header import FileStamp, ScanHeader
 from packhorse.scans.listing import ScanListing
+from packhorse.scans.resampling import Resampling, nonzero_box
 from packhorse.scans.volume import Volume, VolumeChannel
 from packhorse.sources.visit import Visit
 from packhorse.store import revisions
@@ -182,6 +190,45 @@ class FileScans(ScanSource):
                     "every scan the same modalities."
                 )
 
+    def find_box(self, row: int, visit: Visit) -> Ints:
+        """Return the box around a scan's nonzero image voxels, and whether any label lies outside."""
+        marked = {is_mask: np.zeros(self.scans[row].shape, bool, "F") for is_mask in (False, True)}
+        for volume in self.decode(row, None, visit).values():
+            for channel in volume.channels:
+                found = channel.voxels > 0 if volume.is_mask else channel.real() != 0
+                marked[volume.is_mask] |= found.any(axis=0)
+        box = nonzero_box(marked[False])
+        marked[True][*map(slice, box[:3], box[3:])] = False
+        return np.append(box, marked[True].any())
+
+    def resample(self, boxes: Ints | None, spacing: Array | Literal["median"] | None) -> None:
+        """Have each scan cropped to its box, and brought to a spacing, whenever it is decoded."""
+        self.spacing_given = isinstance(spacing, np.ndarray)
+        if isinstance(spacing, str):
+            spacing = np.median([spacing_of(each) for each in self.affines], axis=0).round(6)
+        boxes = np.hstack([0 * self.shapes, self.shapes]) if boxes is None else boxes
+        self.resamplings = []
+        for scan, box in zip(self.scans, boxes, strict=True):
+            self.resamplings.append(planned := Resampling.of(scan.shape, scan.affine, box, spacing))
+            with errors_at(scan.first.where):
+                header, size = scan.first.header, 4 * math.prod(planned.shape)
+                if (
+                    spacing is not None
+                    and not header.oriented
+                    and (header.affine == np.eye(4)).all()
+                ):
+                    raise Fault("it does not say its spacing. Leave out spacing=.")
+                if size > self.options.max_bytes:
+                    raise Fault(
+                        f"at that spacing it would take {byte_size(size)}. Check that spacing= and "
+                        "the file's own are in millimetres, or raise max_scan_bytes=."
+                    )
+        self.spacing = None if spacing is None else tuple(spacing.tolist())
+        self.shapes = np.array([each.shape for each in self.resamplings])
+        self.affines = self.affines @ np.array([each.matrix for each in self.resamplings])
+        if spacing is not None:
+            self.weights = self.decoded_weights(np.arange(len(self)), self.shapes)
+
     def unique_name(self, number: int) -> str:
         return str(os.path.realpath(next(iter(self.listing.paths.values()))[number][0]))
 
@@ -204,7 +251,16 @@ class FileScans(ScanSource):
 
     def decode(self, row: int, columns: Sequence[str] | None, visit: Visit) -> dict[str, Any]:
         names = self.listing.paths if columns is None else columns
-        return {name: self.scans[row].volume(name, self.options) for name in names}
+        found = {name: self.scans[row].volume(name, self.options) for name in names}
+        if self.resamplings is None:
+            return found
+        return {name: self.resamplings[row].apply(volume) for name, volume in found.items()}
+
+    def _with_resampling(self, key: str) -> str:
+        if self.resamplings is None:
+            return key
+        boxes = np.array([[each.start, each.stop] for each in self.resamplings])
+        return digest(key, "resampled", self.spacing, digest_bytes(boxes))
 
     @cached_property
     def fingerprint(self) -> str:
@@ -215,10 +271,14 @@ class FileScans(ScanSource):
                 ends = sorted(map(_sample_digest, files[:1] + files[1:][-1:]))
             samples.append([sum(file.size for file in files), ends])
         tables = [table.fingerprint for table in self._as_given.tables]
-        return self._digest(samples, self.shapes.tolist(), tables)
+        return self._with_resampling(self._digest(samples, self.shapes.tolist(), tables))
+
+    @property
+    def cache_key(self) -> str | None:
+        return self._files_key and self._with_resampling(self._files_key)
 
     @cached_property
-    def cache_key(self) -> str | None:
+    def _files_key(self) -> str | None:
         files = [part.header.files for scan in self.scans for part in scan.parts]
         key = self._key_from(
             [digest([(f.path, f.size, f.modified) for f in each]) for each in files]

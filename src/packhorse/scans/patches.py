@@ -13,7 +13,7 @@ from packhorse.scans.reader import ScanReader
 from packhorse.scans.volume import Volume
 from packhorse.sources.blocks import BlockCache
 from packhorse.sources.visit import Visit
-from packhorse.util.arrays import Array, Ints, offsets_of
+from packhorse.util.arrays import Array, Ints
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class RandomPatches:
     """The settings of patches at random places.
 
     Each scan gives ``count``, of which the share ``foreground`` is centred on a voxel that has a
-    label in one of the columns ``masks``.
+    label in one of the columns ``masks``. Each class of the scan is as likely as any other.
     """
 
     count: int
@@ -59,7 +59,6 @@ class Patches(ScanPieces):
     ) -> None:
         """Plan the patches. ``how`` is the stride of a grid, or the settings of random ones."""
         self.size, self._how = size, how
-        self._corners: BlockCache[Ints | None] = BlockCache(1)
         for row in np.flatnonzero((reader.shapes < size).any(axis=1))[: not pad]:
             raise DataError(
                 f"{reader.name(row)}: its shape is {tuple(reader.shapes[row].tolist())}, too small "
@@ -73,6 +72,7 @@ class Patches(ScanPieces):
             self._steps = -(-self._max_corners // how) + 1
             counts = self._steps.prod(axis=1)
         super().__init__(reader, np.arange(len(counts)), counts, options)
+        self._corners: BlockCache[Ints | None] = BlockCache(self.recent.room)
 
     def check_one_shape(self, blocks: Ints) -> None:
         """Refuse nothing, as all patches have one shape."""
@@ -118,8 +118,8 @@ class Patches(ScanPieces):
             # Evenly spread, and rounded up or down by chance, so that the share holds on average.
             edges = np.arange(draws.count + 1) * draws.foreground + drawn[-1] % 2**20 / 2**20
             centred = np.flatnonzero(np.diff(np.floor(edges)))
-            marked = self.reader.foreground(block, volumes, draws.masks)
-            if len(centres := _draw_voxels(marked, drawn[3 * draws.count + centred])):
+            masks = self.reader.masks_among(block, volumes, draws.masks)
+            if len(centres := _draw_voxels(masks, drawn[3 * draws.count + centred])):
                 starts = centres - np.array(self.size) // 2
                 corners[centred] = starts.clip(0, self._max_corners[block])
         return volumes, corners
@@ -151,14 +151,14 @@ class Patches(ScanPieces):
             channel.to_real(out)
 
 
-def _draw_voxels(marked: Array, drawn: Ints) -> Ints:
-    """Choose a marked voxel for each random number, all being equally likely, if there is any."""
-    before = offsets_of(np.count_nonzero(marked, axis=(0, 1)))
-    if not before[-1]:
+def _draw_voxels(masks: list[Volume], drawn: Ints) -> Ints:
+    """For each random number choose a class of some masks, and then a voxel of it, if there is any."""
+    classes = [positions for mask in masks for positions in mask.class_positions().split()]
+    if not classes:
         return np.empty((0, 3), np.int64)
-    ranks, found = drawn % before[-1], np.empty((len(drawn), 3), np.int64)
-    found[:, 2] = planes = before[1:].searchsorted(ranks, "right")
-    for plane in np.unique(planes).tolist():
-        here = planes == plane
-        found[here, :2] = np.argwhere(marked[:, :, plane])[ranks[here] - before[plane]]
-    return found
+    ranks, chosen = np.divmod(drawn, len(classes))
+    found = np.empty(len(drawn), np.int64)
+    for number in np.unique(chosen).tolist():
+        here, positions = chosen == number, classes[number]
+        found[here] = positions[ranks[here] % len(positions)]
+    return np.stack(np.unravel_index(found, masks[0].shape, order="F"), 1)

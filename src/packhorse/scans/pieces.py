@@ -3,6 +3,7 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
@@ -13,7 +14,7 @@ from packhorse.errors import PipelineError
 from packhorse.messages import show
 from packhorse.plan.keys import derive
 from packhorse.scans.base import GEOMETRY, ID, ScanSource
-from packhorse.scans.reader import ScanReader
+from packhorse.scans.reader import ScanReader, scan_source_of
 from packhorse.scans.volume import Volume
 from packhorse.sources.arrow_rows import ArrowRows
 from packhorse.sources.base import Source, SourceInfo, StepInfo, as_columns
@@ -26,7 +27,7 @@ from packhorse.sources.selected import Selected
 from packhorse.sources.visit import Trace, Visit
 from packhorse.sources.watch import Watch
 from packhorse.store.metadata import DatasetMetadata
-from packhorse.util import checks
+from packhorse.util import buffer_pool, checks
 from packhorse.util.arrays import Array, Ints, offsets_of, read_only
 from packhorse.util.hashing import digest, digest_bytes
 
@@ -91,7 +92,8 @@ class ScanPieces(BlockSource):
         self.scan_numbers = reader.numbers[rows]
         scans = reader.scans
         sizes = counts * scans.times[self.scan_numbers]
-        super().__init__(offsets_of(sizes), reader.weights(options.with_volume)[rows])
+        weights = reader.weights(options.with_volume)[rows]
+        super().__init__(offsets_of(sizes), weights, reader.in_place and not options.with_volume)
         self._ids = take_rows(scans.ids, self.scan_numbers)
         self._timed, self._user_code = scans.timed, reader.source.info.user_code
         self._own_columns = [ID, self.place_column, *[TIME] * scans.timed]
@@ -137,7 +139,7 @@ class ScanPieces(BlockSource):
         """Return the same pieces of the scans as they are in their files, before any operator."""
         unmapped, reader = copy.copy(self), self.reader
         unmapped.reader = ScanReader(Selected(reader.scans, reader.numbers), "An Assembler")
-        unmapped.recent, unmapped._cheap_values = BlockCache(1), {}
+        unmapped.recent, unmapped._cheap_values, unmapped.in_place = BlockCache(1), {}, False
         unmapped._user_code = reader.scans.info.user_code
         unmapped._dropped = {*self._dropped, *reader.scans.cheap_columns}
         return unmapped
@@ -156,7 +158,7 @@ class ScanPieces(BlockSource):
 
     @cached_property
     def fingerprint(self) -> str:
-        return self._key_from(self.reader.source.fingerprint)
+        return self._key_from(self.reader.fingerprint)
 
     @property
     def cache_key(self) -> str | None:
@@ -271,9 +273,11 @@ class ScanPieces(BlockSource):
             if self._user_code:  # It may give each scan other columns.
                 as_columns(self, [dict.fromkeys([*o.volumes, *o.carried]) for o in opened], rows)
             at = [0] * len(rows) if times is None else times.tolist()
-            for name in opened[0].volumes:
-                if columns is None or name in columns:
-                    found[name] = self._cut(name, opened, at, places.tolist())
+            buffers = visit.trace.buffers if visit.trace and self.in_place else None
+            with nullcontext() if buffers is None else buffers.activate():
+                for name in opened[0].volumes:
+                    if columns is None or name in columns:
+                        found[name] = self._cut(name, opened, at, places.tolist())
         found[ID], found[self.place_column] = take_rows(self._ids, blocks), places
         if times is not None:
             found[TIME] = times
@@ -301,7 +305,7 @@ class ScanPieces(BlockSource):
         volume, alike = opened[0].volumes[name], sizes.count(sizes[0]) == len(sizes)
         targets: Any
         if alike:
-            targets = np.empty((len(sizes), *sizes[0]), volume.dtype)
+            targets = buffer_pool.empty((len(sizes), *sizes[0]), volume.dtype)
         else:
             targets = [np.empty(size, volume.dtype) for size in sizes]
         for number, each in enumerate(opened):
@@ -325,6 +329,12 @@ def scan_names(source: Source) -> tuple[list[str], Ints] | None:
         return None
     numbers, which = np.unique(numbers, return_inverse=True)
     return [scans.unique_name(number) for number in numbers], which
+
+
+def scans_under(source: Source) -> ScanSource | None:
+    """Return the scans that some rows are or were cut from, if any."""
+    root = source.provenance.root
+    return root.reader.scans if isinstance(root, ScanPieces) else scan_source_of(source)
 
 
 def axes_of_space(source: Source) -> int | None:

@@ -9,13 +9,16 @@ import numpy as np
 from packhorse.errors import DataError, Fault, PipelineError
 from packhorse.messages import show
 from packhorse.scans.base import ScanSource, errors_at
+from packhorse.scans.cached import CachedScans
 from packhorse.scans.geometry import PLANES, reorientation_to
 from packhorse.scans.header import check_real_type
 from packhorse.scans.volume import Volume
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Columns
 from packhorse.sources.operators import Operator, current_names, operators
+from packhorse.sources.schema import Role
 from packhorse.sources.selected import only_selects
+from packhorse.sources.steps import Derived
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import Array, Ints, as_numpy, is_array
 from packhorse.util.hashing import digest, digest_bytes
@@ -42,6 +45,11 @@ def scan_source_of(source: Source) -> ScanSource | None:
     return root if isinstance(root := source.provenance.root, ScanSource) else None
 
 
+def _changes_voxels(operator: Operator) -> bool:
+    voxels = operator.inner.schema.having(Role.VOLUME, Role.MASK)
+    return isinstance(operator, Derived) and not set(voxels).isdisjoint(operator.step.inputs)
+
+
 class ScanReader:
     """Reads the whole scans that pieces are cut from, after any selections and maps.
 
@@ -52,17 +60,25 @@ class ScanReader:
     def __init__(self, source: Source, operator: str) -> None:
         if (scans := scan_source_of(source)) is None:
             raise PipelineError(
-                f"{operator} is for whole scans, from ph.volumes(). Write "
-                "ph.volumes(paths).map(function).slices(), with any .cache() after that."
+                f"{operator} is for whole scans, from ph.volumes(). Put it before they are cut or "
+                "saved, as in ph.volumes(paths).apply(intensity).cache().patches(size)."
             )
         self.source, self.scans = source, scans
         self.mapped = bool(source.info.calls)
         """Whether any map of the user's runs on the whole scans."""
-        rows, shapes = np.arange(len(source)), None
+        self.cache: CachedScans | None = None
+        """The latest cache of the scans, if there is one."""
+        rows, shapes, after_cache = np.arange(len(source)), None, []
         for each in operators(source):
-            if shapes is None and isinstance(each, Reshaped):
+            if shapes is None and isinstance(each, Reshaped | CachedScans):
                 shapes = each.shapes[rows]
+            if self.cache is None and isinstance(each, CachedScans):
+                self.cache, self._cache_rows = each, rows
+            elif self.cache is None:
+                after_cache.append(each)
             rows = each.inner_rows(rows)
+        self.ever_mapped = any(each.info.calls for each in operators(source))
+        """Whether a map runs on them, or has run before a cache."""
         self.numbers = rows
         self.shapes = self.scans.shapes[rows] if shapes is None else shapes
         masks = self.scans.options.masks
@@ -70,6 +86,12 @@ class ScanReader:
         """For each column that began as voxels, what it was called among the scans."""
         self._is_mask = {new: old in masks for new, old in self.original_names.items()}
         """For each column that began as voxels, whether it is a mask."""
+        if self.cache is not None:
+            names = current_names(source, self.cache.is_mask, self.cache)
+            self._is_mask = {new: self.cache.is_mask[old] for new, old in names.items()}
+        self._scaled = not source.info.user_code and any(map(_changes_voxels, after_cache))
+        self.in_place = self.cache is not None and not self.mapped and not self._scaled
+        """Whether opening a scan only gives views of the cache, and so costs nothing."""
         self.cheap_columns: list[str] = []
         """The columns that are known to cost no decoding."""
         if not self.source.info.user_code:
@@ -84,6 +106,19 @@ class ScanReader:
         """The present names of the columns that began as masks."""
         return [name for name, is_mask in self._is_mask.items() if is_mask]
 
+    @property
+    def images(self) -> list[str]:
+        """The present names of the other columns of voxels."""
+        return [name for name, is_mask in self._is_mask.items() if not is_mask]
+
+    @property
+    def fingerprint(self) -> str:
+        """The digest by which a state knows the scans. That of whole cached rows would take a pass."""
+        if self.cache is None:
+            return self.source.fingerprint
+        rows = digest_bytes(self._cache_rows)
+        return digest(self.cache.stored.fingerprint, rows, list(self._is_mask))
+
     def name(self, row: int) -> str:
         """Name the scan of a row, for an error message."""
         return self.scans.name_of(int(self.numbers[row]))
@@ -93,7 +128,7 @@ class ScanReader:
 
         With ``real``, or after a map, images count as float32, and otherwise as they are stored.
         """
-        if real or self.mapped:
+        if real or self.mapped or self._scaled or self.cache is not None:
             return self.scans.decoded_weights(self.numbers, self.shapes)
         return self.scans.weights[self.numbers]
 
@@ -124,9 +159,16 @@ class ScanReader:
 
         If no map runs, ``only`` spares the decoding of the other columns.
         """
-        rows = np.array([row])
         if only is None and not self.source.info.user_code:
             only = [name for name in self.source.schema.names if name not in self.cheap_columns]
+        kept, found = self.read(row, visit, only)
+        return kept, {name: column for name, column in found.items() if name not in kept}
+
+    def read(
+        self, row: int, visit: Visit, only: Sequence[str] | None = None
+    ) -> tuple[dict[str, Volume], Columns]:
+        """Decode a scan, and return its volumes with all the columns as they were read."""
+        rows = np.array([row])
         if not self.mapped:
             found: Any = self.source.read(rows, only, replace(visit, stored_voxels=True))
             kept = {n: c[0] for n, c in found.items() if type(c) is list and type(c[0]) is Volume}
@@ -135,7 +177,7 @@ class ScanReader:
             kept = self._volumes(row, found)
         if not kept:
             raise DataError(f"{self.name(row)} has no column of voxels left to cut. Keep one.")
-        return kept, {name: column for name, column in found.items() if name not in kept}
+        return kept, found
 
     def _volumes(self, row: int, found: Mapping[str, Any]) -> dict[str, Volume]:
         """Turn what maps have made into Volumes. Each array with three axes or more is one."""
@@ -190,13 +232,20 @@ class ScanReader:
 
     def foreground(self, row: int, volumes: Mapping[str, Volume], names: Sequence[str]) -> Array:
         """Return which of a scan's voxels have a label above 0 in any of some masks."""
+        first, *others = self.masks_among(row, volumes, names)
+        marked = first.foreground()
+        for mask in others:
+            marked |= mask.foreground()
+        return marked
+
+    def masks_among(
+        self, row: int, volumes: Mapping[str, Volume], names: Sequence[str]
+    ) -> list[Volume]:
+        """Return the named volumes of a scan, and refuse any that is not a mask."""
         for name in names:
             if name not in volumes or not volumes[name].is_mask:
                 raise DataError(
                     f"{self.name(row)} has no column of labels {show(name)}. Name it in "
                     "ph.volumes(labels=)."
                 )
-        marked = volumes[names[0]].foreground()
-        for name in names[1:]:
-            marked |= volumes[name].foreground()
-        return marked
+        return [volumes[name] for name in names]

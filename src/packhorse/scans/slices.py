@@ -16,7 +16,7 @@ from packhorse.scans.reader import ScanReader
 from packhorse.scans.volume import Volume, VolumeChannel
 from packhorse.sources.columns import has_missing, plain_values
 from packhorse.sources.visit import Visit
-from packhorse.util import checks
+from packhorse.util import buffer_pool, checks
 from packhorse.util.arrays import Array, Ints, Ragged, offsets_of
 from packhorse.util.hashing import digest_bytes
 
@@ -169,7 +169,8 @@ class Slices(ScanPieces):
         self, block: int, volumes: dict[str, Volume], visit: Visit
     ) -> tuple[dict[str, Volume], Ints | None]:
         axis, length = int(self.axes[block]), int(self._lengths[block])
-        shape, copies = next(iter(volumes.values())).shape, not self._options.with_volume
+        shape = next(iter(volumes.values())).shape
+        copies = not self._options.with_volume and not self.in_place
         self.reader.check_shape(int(self.rows[block]), shape, [axis])
         self._check_room(block, shape[:axis] + shape[axis + 1 :])
         planes = places = None
@@ -222,7 +223,7 @@ class Slices(ScanPieces):
                 for each, at in pairs
                 for near in self._with_context(at)
             ]
-        targets = np.empty((len(pairs), *plane.shape), volume.dtype)
+        targets = buffer_pool.empty((len(pairs), *plane.shape), volume.dtype)
         copy_planes(plane, first.layout, pairs, targets)
         first.to_real(targets)
         bare = volume.is_mask and count == 1

@@ -1,5 +1,6 @@
 """The decoded voxels of one column of one scan, as they are stored, with their scale to real units."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -8,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from packhorse.errors import Fault
+from packhorse.plan.keys import words
 from packhorse.scans.planes import PlaneLayout, copy_box, layout_of
 from packhorse.util import buffer_pool
-from packhorse.util.arrays import Array, Ints, read_only
+from packhorse.util.arrays import Array, Ints, Ragged, offsets_of, read_only, runs
 
 _NEARLY = 0.01
 """A scale that a writer has fitted to the values leaves labels a little off whole numbers."""
+_POSITIONS = 10_000
+"""How many voxels of each class are noted, for patches to be centred on."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,28 @@ class VolumeChannel:
     def to_real(self, copied: Array) -> None:
         """Scale, in place, float32 values that were copied from here."""
         if self.slope != 1:
-            np.multiply(copied, self.slope, copied, dtype=np.float64, casting="same_kind")
+            exact = math.frexp(self.slope)[0] == 0.5  # A power of two needs no wider type.
+            kind = np.float32 if exact else np.float64
+            np.multiply(copied, self.slope, copied, dtype=kind, casting="same_kind")
         if self.intercept:
             copied += self.intercept
+
+    def real(self) -> Array:
+        """Copy the voxels to float32 in real units, in the order in which they lie in memory."""
+        self.to_real(copied := self.voxels.astype(np.float32))
+        return copied
+
+    def narrowed(self) -> "VolumeChannel":
+        """Return the same values in 16 bits if those can hold them all, and else in at most 32."""
+        if self.voxels.itemsize <= 2:
+            return self
+        values = self.voxels.astype(np.float32, copy=False)
+        if step := _step_of_16_bits(values):
+            scaled = values / step
+            narrow = scaled.astype(np.int16)
+            if (narrow.astype(np.float32).view(np.int32) == scaled.view(np.int32)).all():
+                return VolumeChannel(narrow, self.slope * step, self.intercept)
+        return replace(self, voxels=values)
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +74,8 @@ class Volume:
 
     channels: tuple[VolumeChannel, ...]
     is_mask: bool
+    classes: Ragged | None = None
+    """What ``class_positions`` gives, if the cache has it."""
 
     @classmethod
     def of(cls, parts: Iterable[tuple[Array, float, float]], is_mask: bool) -> "Volume":
@@ -91,6 +116,13 @@ class Volume:
         if not self.is_mask:
             return np.float32
         return np.result_type(*(each.voxels for each in self.channels))
+
+    def narrowed(self) -> "Volume":
+        """Return the same values in the narrowest types that hold them."""
+        if not self.is_mask:
+            return replace(self, channels=tuple(each.narrowed() for each in self.channels))
+        narrow = (VolumeChannel(_in_narrowest_type(each.voxels)) for each in self.channels)
+        return replace(self, channels=tuple(narrow))
 
     def viewing(self, whole: Array) -> "Volume":
         """Return this volume as views of an array that ``to_array`` has given with its axis of time."""
@@ -136,6 +168,48 @@ class Volume:
             marked |= more
         return marked
 
+    def class_positions(self) -> Ragged:
+        """Return some voxels of each class above 0 of a mask, counted with the first axis fastest.
+
+        Each channel has classes of its own. A large class gives voxels from all over it.
+        """
+        if self.classes is not None:
+            return self.classes
+        found, counts = [], []
+        for channel in self.channels:
+            flat = channel.voxels.transpose(0, 3, 2, 1).reshape(-1)
+            places = np.flatnonzero(flat > 0)
+            labels = flat[places]
+            order = np.argsort(labels, kind="stable")
+            firsts = np.flatnonzero(np.diff(labels[order], prepend=labels.dtype.type(0)))
+            sizes = np.diff(firsts, append=len(labels))
+            counts.append(kept := sizes.clip(max=_POSITIONS))
+            # One by chance from each equal part of a class, as a fixed stride may match its rows.
+            part, (size, parts) = runs(0 * kept, kept), np.repeat([sizes, kept], kept, axis=1)
+            ranks = (part * size + (words(0, len(part)) >> 1).astype(np.int64) % size) // parts
+            found.append(places[order[np.repeat(firsts, kept) + ranks]] % math.prod(self.shape))
+        return Ragged(np.concatenate(found), offsets_of(np.concatenate(counts)))
+
+
+def _step_of_16_bits(values: Array) -> float:
+    """Return the least power of two whose multiples in int16 reach all the values, or else 0."""
+    reach = float(np.maximum(values.max(), -values.min())) or 1.0
+    return 2.0 ** math.ceil(math.log2(reach / 32767)) if 1e-20 < reach < 1e20 else 0.0
+
+
+def round_to_16_bits(values: Array, coarsest: float) -> None:
+    """Round float32 values in place so that ``narrowed`` can hold them, unless that is too coarse.
+
+    >>> round_to_16_bits(values := np.array([1000, 0.1], np.float32), 1.0)
+    >>> values.tolist()
+    [1000.0, 0.09375]
+    """
+    if 0 < (step := _step_of_16_bits(values)) <= coarsest:
+        values /= step
+        np.rint(values, out=values)
+        values *= step
+        values += 0.0  # Whole numbers have no -0.
+
 
 def _in_native_type(voxels: Array) -> Array:
     """Return the voxels in a type and a byte order that kernels know."""
@@ -163,7 +237,11 @@ def _as_class_ids(voxels: Array, slope: float, intercept: float) -> Array:
         voxels = near
     elif voxels.itemsize <= 2:
         return voxels
+    return _in_narrowest_type(voxels)
+
+
+def _in_narrowest_type(voxels: Array) -> Array:
     low, high = int(voxels.min()), int(voxels.max())
     if high >= 2**63:
         raise Fault(f"a label must fit int64, found {high:,}. Number the labels from 0.")
-    return voxels.astype(np.min_scalar_type(min(low, -high - 1) if low < 0 else high))
+    return voxels.astype(np.min_scalar_type(min(low, -high - 1) if low < 0 else high), copy=False)

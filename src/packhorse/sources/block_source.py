@@ -32,10 +32,12 @@ class BlockSource(Root):
     random = False
     """Whether the rows are cut at other places in each epoch."""
 
-    def __init__(self, bounds: Ints, weights: Ints) -> None:
+    def __init__(self, bounds: Ints, weights: Ints, in_place: bool) -> None:
+        self.in_place = in_place
+        """Whether opening a block costs nothing, so that all stay open and rows come in any order."""
         self.bounds, self._ends = bounds, bounds[1:]
         self.weights = weights
-        self.recent: BlockCache[Any] = BlockCache(1)
+        self.recent: BlockCache[Any] = BlockCache(len(weights) if in_place else 1)
         """For the reads that no Loader has planned."""
         self.drew = False
         """Whether the code that opens a block has been seen to draw from a global generator."""
@@ -45,7 +47,7 @@ class BlockSource(Root):
 
     @property
     def blocks(self) -> Blocks:
-        return Blocks(self.bounds, (self.recent,), opener=self)
+        return Blocks(None if self.in_place else self.bounds, (self.recent,), opener=self)
 
     def blocks_of(self, rows: Ints) -> Ints:
         """Return the block of each of some rows."""

@@ -29,7 +29,12 @@ class Blocks(NamedTuple):
     packs_by_block: bool = False
     """Whether each block makes so many packs that a rank can pack its own blocks alone."""
     opener: "BlockSource | None" = None
-    """The source of the blocks, if they are so large that a Loader opens them ahead of their use."""
+    """The source of the blocks, if the rows are cut from large items such as scans."""
+
+    @property
+    def prefetched(self) -> bool:
+        """Whether the blocks cost so much to open that a Loader does it ahead of their use."""
+        return self.opener is not None and not self.opener.in_place
 
     def width(self, order: Shuffle) -> int:
         """Return how many blocks a lane has open at a time under a shuffle."""

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from packhorse.sources.base import Source, SourceInfo
@@ -112,10 +113,15 @@ def before_user_code(source: Source, rows: Ints) -> tuple[Source, Ints]:
     return descend(source, rows, lambda each: each.info.user_code)
 
 
-def current_names(source: Source, columns: Iterable[str]) -> dict[str, str]:
-    """Follow columns from beneath the operators. Return each one's name now, with its first name."""
+def current_names(
+    source: Source, columns: Iterable[str], since: Source | None = None
+) -> dict[str, str]:
+    """Follow columns from beneath the operators, or from the one ``since``.
+
+    Return each one's name now, with its name there.
+    """
     names = {name: name for name in columns}
-    for each in reversed(list(operators(source))):
+    for each in reversed(list(takewhile(lambda each: each is not since, operators(source)))):
         if each.renaming is not None:
             names = {new: names[old] for new, old in each.renaming.items() if old in names}
     return names

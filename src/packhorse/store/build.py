@@ -60,6 +60,11 @@ class Build:
     """Whether to say the size of a store of images beforehand, and refuse one that would not fit."""
     total: Callable[[], float] | None = None
     """A function that estimates that size. Without one, the first part shows it."""
+    smaller: str = (
+        'Keep smaller images, with size=256, fit="keep" or .resize(), and put .normalize() '
+        'afterwards. Or keep them as JPEG, with images="jpeg".'
+    )
+    """How to make a store smaller, if it would not fit."""
 
 
 class StaleStoreError(StoreError):
@@ -157,14 +162,14 @@ def build_locked(folder: Path, build: Build, why: str = "", *, temporary: bool =
         should_warn = temporary and not build.quiet
         unchecked = build.checks_room and build.total is None
         if build.checks_room and build.total is not None:
-            check_room(title, build.total(), staging)
+            check_room(title, build.total(), staging, build.smaller)
         with Progress(title, quiet=build.quiet) as progress:
             for part in build.parts(parts.position):
                 table = narrow_ids(part.table, build.about.vocabulary.size)
                 with writing(folder):
                     parts.add(replace(part, table=table))
                 if unchecked and part.share and (build.about.images or IMAGE in table.schema.types):
-                    check_room(title, bytes_in(staging) / part.share, staging)
+                    check_room(title, bytes_in(staging) / part.share, staging, build.smaller)
                 unchecked = False
                 progress.update(part.share)
                 if should_warn and progress.is_slow:

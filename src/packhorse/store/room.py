@@ -1,4 +1,4 @@
-"""Saying how large a store of images will be, and refusing one that its disk can't hold."""
+"""Saying how large a store of images or scans will be, and refusing one that its disk can't hold."""
 
 import shutil
 from pathlib import Path
@@ -13,15 +13,14 @@ def bytes_in(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def check_room(title: str, expected: float, staging: Path) -> None:
+def check_room(title: str, expected: float, staging: Path, advice: str) -> None:
     """Say the ``expected`` size of a build, or raise if its folder has no room for what is to come."""
     disk = shutil.disk_usage(staging)
     room = disk.free + bytes_in(staging)
     if disk.total and expected > room:  # Some mounted file systems state no size.
         raise StoreError(
             f"{printable(title)} would take about {byte_size(expected)}, and "
-            f"{printable(staging.parent)} has {byte_size(room)} free. Keep smaller images, with "
-            'size=256, fit="keep" or .resize(), and put .normalize() afterwards. Or keep them as JPEG, '
-            'with images="jpeg". Or choose another folder; PACKHORSE_CACHE moves the cache.'
+            f"{printable(staging.parent)} has {byte_size(room)} free. {advice} Or choose another "
+            "folder; PACKHORSE_CACHE moves the cache."
         )
     notify(f"{title}: it will take about {byte_size(expected)}")

@@ -3,7 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -17,7 +17,7 @@ from packhorse.store import layout
 from packhorse.store import manifest as mf
 from packhorse.store.files import map_file, sync
 from packhorse.store.metadata import ORIGIN, DatasetMetadata
-from packhorse.store.types import conform
+from packhorse.store.types import common_schema, conform
 from packhorse.util.arrays import Array
 from packhorse.util.hashing import bytes_of, digest_sample
 
@@ -202,6 +202,43 @@ class FolderWriter(StoreWriter):
     def _publish(self, manifest: bytes) -> None:
         (self.folder / mf.NAME).write_bytes(manifest)
         sync(self.folder / mf.NAME)
+
+
+class _HashedArray(ArrayWriter):
+    """An array of which only the length and the checksum are kept."""
+
+    def _write(self, data: memoryview) -> None:
+        """Drop the bytes."""
+
+    def finish(self) -> mf.ManifestFile:
+        return mf.ManifestFile(*self.checkpoint(), "")
+
+
+class _HashingWriter(StoreWriter):
+    """Finds the manifest of a store without writing it."""
+
+    manifest: mf.Manifest
+
+    def _new_array(self, name: str, dtype: np.dtype[np.generic]) -> ArrayWriter:
+        return _HashedArray(dtype)
+
+    def _publish(self, manifest: bytes) -> None:
+        self.manifest = msgspec.json.decode(manifest, type=mf.Manifest)
+
+
+def fingerprint_of_tables(tables: Callable[[], Iterable[pa.Table]]) -> str:
+    """Return the fingerprint that a store of some tables would have. A wider type begins it again."""
+    writer, schemas = None, list[pa.Schema]()
+    while writer is None:
+        for table in tables():
+            schemas.append(table.schema)
+            writer = writer or _HashingWriter(common_schema(schemas))
+            if not common_schema([writer.schema, table.schema]).equals(writer.schema):
+                writer = None
+                break
+            writer.add(table)
+    writer.finish(DatasetMetadata(""))
+    return writer.manifest.fingerprint
 
 
 def metadata_arrays(schema: pa.Schema, file_names: Sequence[str]) -> dict[str, Array]:
