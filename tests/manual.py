@@ -9,7 +9,7 @@ from detection import coco
 from helpers import ROOT, photos, write_jsonl
 from markdown_it import MarkdownIt
 from PIL import Image
-from scan_files import pairs
+from scan_files import nifti, pairs, voxels
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MODELS = [
@@ -102,6 +102,11 @@ def furnish(folder):
     soundfile.write(folder / "clips/a.wav", np.zeros(800), 8000)
 
     pairs(folder / "scans", [6] * 5, (8, 8))
+    for name, count in (("imagesTr", 5), ("labelsTr", 5), ("imagesTs", 2)):
+        (folder / name).mkdir(exist_ok=True)
+        for n in range(count):
+            array = voxels(0, (20, 18, 17 + n)) % (3 if "labels" in name else 2000)
+            nifti(folder / name / f"liver_{n}.nii.gz", array, np.diag([1, 1, 2 + n / 8, 1]))
     cases = (f"scans/ct_{n}.nii.gz,scans/seg_{n}.nii,P{n},{n // 2}" for n in range(5))
     _table(folder / "scans.csv", "image,mask,case,patient", cases)
 

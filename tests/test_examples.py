@@ -4,6 +4,7 @@ import re
 import runpy
 import sys
 
+import numpy as np
 import pytest
 from helpers import ROOT, hub, output_of, real
 from manual import MODELS
@@ -54,8 +55,10 @@ def test_the_segmenter_learns_and_saves_its_files(tmp_path, monkeypatch, capsys)
     monkeypatch.setattr(sys, "argv", ["segment", "--out", str(tmp_path)])
     runpy.run_path(f"{ROOT}/examples/segment.py", run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1]) >= 0.8
-    assert ph.read(tmp_path / "batch.png")[0]["image"].size == (1000, 540)
-    assert ph.volumes(tmp_path)[0]["image"].max() == 1
+    assert ph.read(tmp_path / "batch.png")[0]["image"].size == (1000, 300)
+    saved = ph.volumes(str(tmp_path / "prediction_*"))
+    assert [row["image"].max() for row in saved] == [1, 1]
+    assert not np.allclose(*saved["spacing"])
 
 
 @pytest.mark.parametrize("name", FINE_TUNERS)

@@ -187,6 +187,14 @@ def test_fitted_things_of_version_1_open_whole():
     assert row == {"topic": 1, "x": 2, "v": [1, -0.5]}
 
 
+def test_an_intensity_of_version_1_opens_whole():
+    intensity = ph.Intensity.load(HERE / "intensity-v1.json")
+    scans = ph.volumes([HERE / "scan-v1.nii"], spacing=intensity.spacing)
+    assert intensity.spacing == (1, 2, 2.5)
+    wanted = (scans[0]["image"].clip(3, 40) - 10) / 4
+    assert np.allclose(scans.apply(intensity)[0]["image"], wanted, atol=1e-3)
+
+
 def test_a_store_of_images_and_classes_of_version_1_opens_whole():
     store = ph.read(HERE / "images-v1", verify=True)
     assert (store.classes.names, store["label"].tolist()) == (["cat", "dog"], [0, 1])

@@ -23,6 +23,9 @@ FIELDS = {
     "loader.streams.state.MultiLaneCursor": f"{CURSOR} steps marks ended phase",
     "loader.streams.state.StreamState": "stream planner lanes pipeline epoch mark spread skipped "
     "outlines",
+    "scans.cached._StoredArray": "start dtype shape",
+    "scans.cached._StoredVolume": "channels classes given",
+    "scans.intensity.ChannelScale": "method low high mean std nonzero",
     "streams.mixture._MixturePosition": "window drawn held places used passes grown",
     "integrations.rounds.RoundsState": "version round step steps loader check",
     "integrations.torch_state.DataLoaderState": "dataloader setting generators shared seed steps check",

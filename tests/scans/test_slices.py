@@ -188,7 +188,7 @@ def test_a_stable_split_moves_no_scan_when_one_is_added(tmp_path):
 
 def test_what_would_decode_a_scan_for_each_row_is_refused_with_a_way_out(tmp_path):
     scans, _ = pairs(tmp_path)
-    with pytest.raises(ph.PipelineError, match=r"Put .cache\(\) before it"):
+    with pytest.raises(ph.PipelineError, match=r"Put .cache\(\) just before the cut"):
         scans.slices().sample(balance="volume")
     assert len(list(loader(scans.slices().cache().sample(balance="volume").batch(5)))) == 5
     with pytest.raises(ph.PipelineError, match="is for whole scans"):

@@ -65,6 +65,7 @@ SOURCES = {
         for name in TOKEN_FORMATS
     },
     "volumes": lambda folder: pairs(folder, (3, 5, 2, 4), (2, 3), columns={"age": range(4)})[0],
+    "volumes cached": lambda folder: pairs(folder, (3, 5, 2), (2, 3), spacing=2)[0].cache(),
     "from_tokens": lambda _: documents([3, 0, 17, 1, 1, 8, 2, 0, 30, 5, 5, 4]),
     "from_dataset dicts": lambda _: ph.from_dataset(
         [{"input_ids": [n] * (n % 7), "n": n} for n in range(15)]

@@ -1,0 +1,118 @@
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import loader
+from scan_files import made, nifti, pairs
+
+import packhorse as ph
+
+
+def same(ours, theirs):
+    assert len(ours) == len(theirs)
+    for a, b in zip(ours, theirs, strict=True):
+        assert list(a) == list(b)
+        for name in a:
+            assert np.array_equal(a[name], b[name]), name
+            assert np.asarray(a[name]).dtype == np.asarray(b[name]).dtype, name
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda scans: scans,
+        lambda scans: scans.slices(1, context=1, size=8),
+        lambda scans: scans.slices(only_labelled=True, geometry=True),
+        lambda scans: scans.select([3, 0]).patches(3, stride=2),
+        lambda scans: scans.patches(5, count=4, foreground=0.5, fit="pad"),
+    ],
+)
+@pytest.mark.parametrize(
+    "before",
+    [
+        lambda scans: scans,
+        lambda scans: scans.apply(ph.Intensity.per_scan()),
+        lambda scans: scans.map(
+            lambda row: {"image": np.sqrt(row["image"]), "big": row["mask"] > 1}
+        ),
+    ],
+)
+def test_a_cache_changes_no_batch(tmp_path, before, cut):
+    scans = before(pairs(tmp_path, columns={"age": range(5)}, spacing=(2, 2, 4))[0])
+    same(list(loader(cut(scans.cache()).batch(1))), list(loader(cut(scans).batch(1))))
+
+
+def test_scans_are_decoded_once_in_all():
+    scans, calls = made([4, 5, 6])
+    patches = scans.cache().patches(2, count=9).shuffle(0).batch(4)
+    before = len(calls)
+    for epoch in range(2):
+        assert sum(len(batch["image"]) for batch in loader(patches, epoch=epoch)) == 27
+    assert len(calls) == before <= 4
+
+
+def test_the_cache_takes_three_bytes_for_a_scaled_voxel_and_its_label(tmp_path):
+    image = np.random.default_rng(0).normal(0, 300, (64, 64, 64))
+    paths = {"image": [nifti(tmp_path / "a.nii", image)]}
+    paths["mask"] = [nifti(tmp_path / "b.nii", (image > 1100).astype("f8"))]
+
+    def size():
+        files = Path(os.environ["PACKHORSE_CACHE"]).rglob("*")
+        return sum(path.stat().st_size for path in files if path.is_file())
+
+    before = size()
+    ph.volumes(paths, labels=["mask"]).apply(ph.Intensity.per_scan()).cache()
+    assert 3 <= (size() - before) / image.size < 3.1
+
+
+def test_the_shuffle_of_cached_scans_is_full():
+    slices = made([8] * 60)[0].cache().slices()
+    first = next(iter(loader(slices.shuffle(0).batch(60))))
+    assert len(set(first["volume"].tolist())) > 30  # 38 are expected, and 10 scans would be open.
+
+
+def test_slices_of_cached_scans_can_be_sampled():
+    slices = made([2, 198])[0].cache().slices().sample(balance="volume", count=1000)
+    drawn = Counter(n for batch in loader(slices.batch(100)) for n in batch["volume"].tolist())
+    assert 440 < drawn[0] < 560
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_small_class_is_seen_as_often_as_a_large_one(tmp_path, cached):
+    mask = np.zeros((30, 30, 30), "u1")
+    mask[:20], mask[25, 3, 7] = 1, 9
+    paths = {"image": [nifti(tmp_path / "a.nii", mask)], "mask": [nifti(tmp_path / "b.nii", mask)]}
+    scans = ph.volumes(paths, labels=["mask"])
+    patches = (scans.cache() if cached else scans).patches(1, count=1000, foreground=1.0)
+    (batch,) = loader(patches.batch(1000))
+    drawn = Counter(batch["mask"].ravel().tolist())
+    assert set(drawn) == {1, 9}
+    assert 440 < drawn[9] < 560
+    assert len(np.unique(batch["corner"], axis=0)) > 400
+
+
+@pytest.mark.parametrize("options", [{}, {"workers": 2, "executor": "threads"}])
+def test_cached_patches_keep_every_guarantee(tmp_path, options):
+    scans = pairs(tmp_path, spacing=3)[0].apply(ph.Intensity.window(0, 4000)).cache()
+    patches = scans.patches(3, count=5, foreground=0.4).shuffle(1).batch(3)
+    ph.testing.check_pipeline(patches, **options)
+
+
+@pytest.mark.processes
+def test_worker_processes_cut_the_same_patches(tmp_path):
+    patches = pairs(tmp_path)[0].cache().patches(3, count=5, foreground=0.4).map(dict)
+    batches = patches.shuffle(1).batch(3)
+    same(list(loader(batches, workers=2, executor="processes")), list(loader(batches)))
+
+
+def test_a_changed_file_or_setting_makes_a_new_cache(tmp_path):
+    def first(**options):
+        return ph.volumes([tmp_path / "a.nii"], **options).cache()[0]["image"]
+
+    nifti(tmp_path / "a.nii", np.full((4, 4, 4), 1, "i2"))
+    assert first().max() == 1
+    assert first(spacing=4).shape == (1, 2, 3, 4)
+    nifti(tmp_path / "a.nii", np.full((4, 4, 4), 2, "i2"))
+    assert first().max() == first(spacing=4).max() == 2
