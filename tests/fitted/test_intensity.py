@@ -8,7 +8,7 @@ SHAPE = (20, 18, 16)
 
 
 def ct(folder, count=3, **options):
-    """Scans with air at one side. Their masks are all of one size, so that pooling weighs them alike."""
+    """Scans with air at one side. Their masks are of one size, so pooling weighs them alike."""
     rng, images = np.random.default_rng(0), []
     mask = np.pad(np.ones((16, 14, 12), "u1"), 2)
     for number in range(count):
@@ -83,7 +83,7 @@ def test_what_cannot_be_scaled_is_refused(tmp_path):
     scans, _, _ = ct(tmp_path, 1)
     with pytest.raises(ph.PipelineError, match="is for whole scans"):
         scans.slices().apply(ph.Intensity.per_scan())
-    with pytest.raises(ph.PipelineError, match='"mask"'):
+    with pytest.raises(ph.DataError, match='"mask"'):
         scans.apply(ph.Intensity.per_scan("mask"))
     with pytest.raises(ph.PipelineError, match="its lowest and its highest"):
         ph.Intensity.window(400, 40)

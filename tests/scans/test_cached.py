@@ -74,7 +74,7 @@ def test_the_shuffle_of_cached_scans_is_full():
 
 
 def test_slices_of_cached_scans_can_be_sampled():
-    slices = made([2, 198])[0].cache().slices().sample(balance="volume", count=1000)
+    slices = made([2, 198])[0].cache().slices().sample(balance="volume", size=1000)
     drawn = Counter(n for batch in loader(slices.batch(100)) for n in batch["volume"].tolist())
     assert 440 < drawn[0] < 560
 

@@ -49,9 +49,9 @@ def test_voxels_are_where_simpleitk_finds_them(tmp_path, spacing, options):
     mask = in_grid_of(row, paths["mask"][0], tmp_path, sitk.sitkNearestNeighbor)
     assert set(np.unique(row["mask"])) == {0, 3, 200}
     # A place half way between two voxels may go to either.
-    assert np.mean(row["mask"] == mask) > 0.7
-    exact = np.isclose(np.abs(_places(row, paths) % 1 - 0.5), 0, atol=1e-3).any(-1)
-    assert np.array_equal(row["mask"][~exact], mask[~exact])
+    tied = np.isclose(np.abs(_places(row, paths) % 1 - 0.5), 0, atol=1e-3).any(-1)
+    assert tied.mean() < 0.8
+    assert np.array_equal(row["mask"][~tied], mask[~tied])
 
 
 def _places(row, paths):

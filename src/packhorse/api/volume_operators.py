@@ -205,4 +205,6 @@ def _label_columns(reader: "ScanReader", name: str | None) -> list[str]:
         )
     if name is not None and not reader.source.info.user_code:
         checks.has_column(name, reader.masks)
-    return reader.masks if name is None else [name]
+    # A cache also knows the masks that maps have added, which must not change what is drawn.
+    declared = [each for each in reader.masks if each in reader.original_names]
+    return (declared or reader.masks) if name is None else [name]
