@@ -40,7 +40,8 @@ def save_picture(batch, path):
     figure = Figure(figsize=(10, 3), layout="constrained")
     middle = batch["mask"].shape[-1] // 2
     for number, axes in enumerate(figure.subplots(1, 4)):
-        image, mask = batch["image"][number, 0, ..., middle], batch["mask"][number, ..., middle]
+        image = batch["image"][number, 0, ..., middle].numpy()
+        mask = batch["mask"][number, ..., middle].numpy()
         axes.imshow(image.T, cmap="gray", origin="lower")
         axes.imshow(np.ma.masked_equal(mask.T, 0), cmap="autumn", alpha=0.4, origin="lower")
         axes.set_title(f"scan {batch['volume'][number]} at {batch['corner'][number].tolist()}")

@@ -105,7 +105,7 @@ def furnish(folder):
     for name, count in (("imagesTr", 5), ("labelsTr", 5), ("imagesTs", 2)):
         (folder / name).mkdir(exist_ok=True)
         for n in range(count):
-            array = voxels(0, (20, 18, 17 + n)) % (3 if "labels" in name else 2000)
+            array = voxels(0, (20, 18, 20 + n)) % (3 if "labels" in name else 2000)
             nifti(folder / name / f"liver_{n}.nii.gz", array, np.diag([1, 1, 2 + n / 8, 1]))
     cases = (f"scans/ct_{n}.nii.gz,scans/seg_{n}.nii,P{n},{n // 2}" for n in range(5))
     _table(folder / "scans.csv", "image,mask,case,patient", cases)

@@ -133,12 +133,20 @@ FILES = {
     "scan-plans": SCAN_PIPELINES,
     "chat-plans": CHAT_PIPELINES,
 }
+# The changelog names these corrections. Their batches keep their rows, and have these digests.
+CORRECTED = {
+    ("scan-plans", "patches"): "1015a9bf a2c34cea 8ac109d1 2ae78dda 82300a50 0b8e3d00 "
+    "78b1566e 76cc1615 f04b778e 1b3f7853 785c088d b252119b",
+}
 
 
 @pytest.fixture(params=[(file, name) for file in FILES for name in FILES[file]], ids="-".join)
 def case(request):
     file, name = request.param
     golden = json.loads((HERE / f"{file}-v1.json").read_text())[name]
+    if (file, name) in CORRECTED:
+        pairs = zip(golden["batches"], CORRECTED[file, name].split(), strict=True)
+        golden["batches"] = [old[:-8] + digest for old, digest in pairs]
     return loader(FILES[file][name](), rank=1, world_size=3), golden
 
 

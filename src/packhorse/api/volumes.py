@@ -119,8 +119,10 @@ def volumes(
 
 
 def _check_spacing(spacing: Any) -> Array | Literal["median"] | None:
-    if spacing is None or (isinstance(spacing, str) and spacing == "median"):
-        return spacing
+    if spacing is None:
+        return None
+    if isinstance(spacing, str) and spacing == "median":
+        return "median"
     with contextlib.suppress(TypeError, ValueError):
         sizes = np.broadcast_to(np.asarray(spacing), 3)
         if sizes.dtype.kind in "iuf" and np.isfinite(sizes).all() and (sizes > 0).all():

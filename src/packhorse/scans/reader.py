@@ -18,7 +18,6 @@ from packhorse.sources.columns import Columns
 from packhorse.sources.operators import Operator, current_names, operators
 from packhorse.sources.schema import Role
 from packhorse.sources.selected import only_selects
-from packhorse.sources.steps import Derived
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import Array, Ints, as_numpy, is_array
 from packhorse.util.hashing import digest, digest_bytes
@@ -47,7 +46,7 @@ def scan_source_of(source: Source) -> ScanSource | None:
 
 def _changes_voxels(operator: Operator) -> bool:
     voxels = operator.inner.schema.having(Role.VOLUME, Role.MASK)
-    return isinstance(operator, Derived) and not set(voxels).isdisjoint(operator.step.inputs)
+    return not set(voxels).isdisjoint(operator.changed_columns)
 
 
 class ScanReader:

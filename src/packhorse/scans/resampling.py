@@ -49,7 +49,8 @@ class Resampling:
     @property
     def _origin(self) -> Array:
         """Where in the box the first new voxel lies."""
-        return np.asarray(self.stop - self.start - 1 - self.steps * (np.array(self.shape) - 1)) / 2
+        spare = self.stop - self.start - 1 - self.steps * (np.array(self.shape) - 1)
+        return np.asarray(spare / 2)
 
     @property
     def matrix(self) -> Array:

@@ -75,6 +75,11 @@ class Operator(Source):
         return None
 
     @property
+    def changed_columns(self) -> Sequence[str]:
+        """The columns of ``inner`` whose values it is known to change. A map may change any."""
+        return ()
+
+    @property
     def skips_rows(self) -> bool:
         """Whether it leaves out rows that could not be used, rather than those the user chose."""
         return False

@@ -137,6 +137,10 @@ class Derived(Operator):
         done = step.describe()
         self._step_info = StepInfo(done and f"{listing(step.inputs, 8)} {done}", step.random)
 
+    @property
+    def changed_columns(self) -> Sequence[str]:
+        return self.step.inputs
+
     def _renamed(self, names: Sequence[str]) -> list[str]:
         step = self.step
         if step.outputs == step.inputs:
