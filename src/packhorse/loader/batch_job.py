@@ -55,6 +55,11 @@ class BatchJob(Job):
         source = self.pipeline.source
         return (source.info.about.images or source.blocks.opener is not None) and not self.user_code
 
+    @property
+    def has_few_items(self) -> bool:
+        source = self.pipeline.source
+        return self.user_code and source.info.max_read_rows == 1 and len(source) > 2
+
     def __call__(self, item: Task, trace: Trace) -> Collated:
         trace.buffers, trace.for_device = self._buffers, self.for_device
         if not self.generators or not trace.owns_generators:

@@ -11,12 +11,11 @@ import time
 from collections import Counter, deque
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.errors import DataError, is_rows_fault, warn
+from packhorse.errors import DataError, WorkerError, is_rows_fault, warn
 from packhorse.loader.batch_job import BatchJob
 from packhorse.loader.stats import BACKGROUND, DECODING
 from packhorse.loader.tasks import Task
@@ -24,13 +23,13 @@ from packhorse.messages import byte_size, described
 from packhorse.plan.leases import BlockLease, BlockLeases
 from packhorse.plan.order import Shuffle
 from packhorse.sources.block_source import BlockError, BlockSource
-from packhorse.sources.randomness import detect_draws, seeded
 from packhorse.sources.visit import Trace
 from packhorse.util import machine
 from packhorse.util.buffer_pool import BufferPool
 from packhorse.workers.job import Job, Ticket
 from packhorse.workers.runner import Runner, WorkerSettings
 from packhorse.workers.serialization import SharedBlock
+from packhorse.workers.tuner import PATIENCE_SECONDS
 
 _MOST_THREADS = 8
 _MOST_TASKS_AHEAD = 1 << 16
@@ -51,6 +50,13 @@ class _DecodeJob(Job):
     @property
     def user_code(self) -> bool:
         return self.source.info.user_code
+
+    @property
+    def has_few_items(self) -> bool:
+        return True
+
+    def comparable_part(self, result: Any) -> Any:
+        return result[0]
 
     def __call__(self, item: _DecodeItem, trace: Trace) -> tuple[Any, dict[str, float], float]:
         block_trace, began = (
@@ -73,8 +79,9 @@ class BlockPrefetcher(Runner):
     """The runner for slices and patches, which has a second runner to decode their scans.
 
     The settings are for those decoders, and for any code after the cut. By default it decodes on
-    threads. The user's code then runs one call at a time, unless its first call shows that it uses
-    the global generators, which only the trainer's thread may.
+    threads, where the user's code runs one call at a time. Its first calls are made inline. If they
+    are slow, and a process repeats one with the same result, processes take over. Otherwise code
+    that uses the global generators stays inline, as only the trainer's thread may use them.
     """
 
     def __init__(self, job: BatchJob, settings: WorkerSettings) -> None:
@@ -90,6 +97,8 @@ class BlockPrefetcher(Runner):
         automatic = (settings.workers, settings.executor) == ("auto", "auto")
         on_threads = automatic and not (user_code and settings.timeout)
         self._guarded = self._untried = on_threads and user_code
+        self._probe = Runner(_DecodeJob(opener, seed), settings)
+        """The runner that judges, from the first blocks, whether processes are to decode the rest."""
         if on_threads:
             threads = min(machine.cores(), _MOST_THREADS)
             settings = replace(settings, workers=threads, executor="threads")
@@ -109,31 +118,48 @@ class BlockPrefetcher(Runner):
                 yield task, collated
 
     def start_decode(self, item: _DecodeItem) -> Ticket:
-        """Have a block decoded. The first is decoded here if the user's code may draw numbers."""
+        """Have a block decoded. The first are decoded here, to see what the user's code needs."""
         self.counts["decodes"] += 1
         if not self._untried:
             return self.decoders.submit(item)
-        ticket = Ticket(item, done=True)
-        first = partial(self.decoders.job, ticket.item, Trace(owns_generators=False))
+        ticket, cpu = Ticket(item, done=True), time.thread_time()
         try:
-            ticket.result, drew = seeded(0, partial(detect_draws, first), again=False)
+            ticket.result = self._probe.job(item, Trace())
         except Exception as error:
             ticket.error = error
             return ticket
-        self._untried = False
-        if drew:
-            self.decoders.stay_inline("the code before the cut draws from a global generator")
-            return Ticket(ticket.item)
+        self._choose_decoders(ticket, time.thread_time() - cpu)
         return ticket
 
+    def _choose_decoders(self, ticket: Ticket, busy: float) -> None:
+        """Settle where blocks are decoded, unless the one that was just decoded here leaves it open.
+
+        No thread is in the user's code until then, so a fork can't inherit a lock that one holds.
+        """
+        probe, (_, times, seconds) = self._probe, ticket.result
+        # A first call may be slow only as it imports something, so the second must be slow too.
+        if sum(times.values()) >= PATIENCE_SECONDS:
+            with contextlib.suppress(TypeError):  # Its values can't be compared.
+                probe.note_inline(ticket.item, ticket.result, seconds, busy, 0.0)
+            if probe.on_trial:
+                return
+        workers, self._untried = min(probe.proven_workers, _MOST_THREADS), False
+        probe.stop()
+        if workers:
+            self.decoders = Runner(probe.job, replace(probe.settings, workers=workers))
+        elif self.source.drew:
+            self.decoders.stay_inline("the code before the cut draws from a global generator")
+
     def finish_decode(self, ticket: Ticket) -> None:
-        """Wait for a block. Code that fails on a worker thread but works here stays here."""
+        """Wait for a block. Code that fails on a worker but works here stays here."""
         decoders = self.decoders
         decoders.finish(ticket)
-        if self._guarded and ticket.pool is not None and isinstance(ticket.error, Exception):
+        failed = isinstance(ticket.error, Exception) and not isinstance(ticket.error, WorkerError)
+        if self._guarded and ticket.pool is not None and failed:
             with contextlib.suppress(Exception):
                 ticket.result, ticket.error = decoders.job(ticket.item, Trace()), None
-                decoders.stay_inline("the code before the cut fails on another thread")
+                place = "on another thread" if ticket.pool.name == "threads" else "in a process"
+                decoders.stay_inline(f"the code before the cut fails {place}")
 
     def stats_fields(self) -> dict[str, Any]:
         facts = super().stats_fields() if self.job.user_code else self.decoders.stats_fields()
@@ -151,6 +177,7 @@ class BlockPrefetcher(Runner):
     def stop(self) -> None:
         super().stop()
         self.decoders.stop()
+        self._probe.stop()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BlockPrefetcher, (self.job, self._user_settings)
@@ -213,8 +240,9 @@ class _TasksWithBlocks:
 
     def _read_ahead(self) -> None:
         """Begin to decode later blocks, as far as the workers and ``open_bytes`` allow."""
-        workers = self._prefetcher.decoders.size
-        while workers and self._live < self._width + workers + 1:
+        while (
+            workers := self._prefetcher.decoders.size
+        ) and self._live < self._width + workers + 1:
             while not self._waiting:
                 if not self._plan_next():
                     return

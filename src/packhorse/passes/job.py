@@ -59,6 +59,10 @@ class Pass(Job):
     def suits_threads(self) -> bool:
         return bool(self.image_rows or self.scans) and not self.user_code
 
+    @property
+    def has_few_items(self) -> bool:
+        return self.scans and self.user_code and len(self.source) > 2
+
     @cached_property
     def size(self) -> int:
         """The number of rows in every run but the last."""

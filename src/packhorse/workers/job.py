@@ -35,6 +35,11 @@ class Job(ABC):
         return False
 
     @property
+    def has_few_items(self) -> bool:
+        """Whether items are few and long, as scans are, so that one slow item is cause for workers."""
+        return False
+
+    @property
     def repeatable(self) -> bool:
         """Whether an item must give the same result when it is made again."""
         return True

@@ -24,13 +24,14 @@ from packhorse.util.arrays import size_of
 from packhorse.util.compare import frozen, same
 from packhorse.workers.job import OWN_STATE, Job, Pool, Ticket, WorkersUnavailable
 from packhorse.workers.threads import ThreadPool
-from packhorse.workers.tuner import LIGHT_SECONDS, Tuner
+from packhorse.workers.tuner import LIGHT_SECONDS, PATIENCE_SECONDS, Tuner
 
 Workers: TypeAlias = int | Literal["auto"]
 Executor: TypeAlias = Literal["auto", "threads", "processes"]
 
 PREFETCH_BYTES = 256 << 20
 _UNWATCHED = 7
+_START_SECONDS = 0.5
 _MOST_RESTARTS = 3
 """How often in a row workers may be out of date before they have been of any use."""
 _END = object()
@@ -211,14 +212,7 @@ class Runner:
             cpu, began = time.thread_time(), clock()
             result, step = job(item, trace), began - ended
             cost = clock() - began
-            due = not self._inline_reason and self._tuner.due(cost, time.thread_time() - cpu, step)
-            self._loop_results += 1
-            # Processes start anew for each loop, so loops of one batch are better off without.
-            if self._loop_results > 1 or not job.user_code:
-                if self._trial is not None:
-                    self._judge_trial()
-                elif due:
-                    self._consider_workers(item, result)
+            self.note_inline(item, result, cost, time.thread_time() - cpu, step)
             ended = clock()
             yield item, result
             del result
@@ -228,6 +222,32 @@ class Runner:
             elif self._trial is None:
                 return True
         return False
+
+    def note_inline(self, item: Any, result: Any, cost: float, busy: float, step: float) -> None:
+        """Take note of a result that was made inline, and start or judge workers if it is time to.
+
+        It took ``cost`` seconds, ``busy`` of them on a core, and came ``step`` after the last.
+        """
+        slow = self.job.has_few_items and cost >= PATIENCE_SECONDS
+        due = not self._inline_reason and self._tuner.due(cost, busy, step, slow)
+        self._loop_results += 1
+        # Processes start anew for each loop, so loops of one batch are better off without.
+        if self._loop_results > 1 or not self.job.user_code or slow:
+            if self._trial is not None:
+                # The worker began when this item did, and may make it twice to look for a state.
+                self._judge_trial(2 * cost + _START_SECONDS if slow else 0)
+            elif due:
+                self._consider_workers(item, result)
+
+    @property
+    def on_trial(self) -> bool:
+        """Whether a worker is repeating an inline result, and has not yet been judged."""
+        return self._trial is not None
+
+    @property
+    def proven_workers(self) -> int:
+        """The number of workers, once one has repeated an inline result, and else 0."""
+        return self._pool.size if self._pool is not None and self._proven else 0
 
     def _consider_workers(self, item: Any, result: Any) -> None:
         """Start workers if the tuner wants any, and have them repeat an item of the user's code."""
@@ -243,14 +263,20 @@ class Runner:
                 self._trial = ticket, frozen(self.job.comparable_part(result))
         return None
 
-    def _judge_trial(self) -> None:
-        """Stay inline if the workers' repeat of an item differs from the inline result."""
+    def _judge_trial(self, patience: float) -> None:
+        """Stay inline if the workers' repeat of an item differs from the inline result.
+
+        The repeat is awaited for ``patience`` seconds. If it takes longer, it is judged another time.
+        """
         assert self._pool is not None
         assert self._trial is not None
         ticket, expected = self._trial
         try:
+            deadline = time.monotonic() + patience
             self._pool.recover()
             self._pool.collect(0)
+            while not ticket.done and time.monotonic() < deadline:
+                self._pool.collect(0.1)
         except WorkersUnavailable as error:
             return self._give_up(error)
         if not ticket.done:

@@ -25,18 +25,21 @@ class Tuner:
         self._inline_period = math.inf
         self._trial: list[tuple[float, float]] | None = []
 
-    def due(self, waited: float, busy: float, step: float) -> bool:
-        """Note an inline result, of which ``busy`` was CPU time, and return whether to choose now."""
+    def due(self, waited: float, busy: float, step: float, at_once: bool = False) -> bool:
+        """Note an inline result, of which ``busy`` was CPU time, and return whether to choose now.
+
+        It takes two results, unless it is to choose ``at_once``.
+        """
         self._recent.append((waited, busy, step))
         self._waited += waited
-        return self._waited >= self._due and len(self._recent) > 1
+        return self._waited >= self._due and (at_once or len(self._recent) > 1)
 
     def choose(self, size: int, cores: int) -> int:
         """Return how many workers to start for results of ``size`` bytes, or 0 and set ``reason``."""
         self._due = self._waited + min(self._waited, 5.0)
         # The low median passes over a first batch that had something to load.
         cost, busy, _ = map(statistics.median_low, zip(*self._recent, strict=True))
-        step = statistics.median_low(step for _, _, step in list(self._recent)[1:])
+        step = statistics.median_low([step for _, _, step in list(self._recent)[1:]] or [0.0])
         computing = busy > 0.25 * cost
         if cost < LIGHT_SECONDS + size / _BYTES_PER_SECOND:
             self.reason = "a batch is made faster than a worker could hand it over"
