@@ -1,5 +1,6 @@
 """The manual's pages and their blocks, and the files that the blocks may take for granted."""
 
+import json
 import re
 from dataclasses import dataclass, replace
 
@@ -9,7 +10,7 @@ from detection import coco
 from helpers import ROOT, photos, write_jsonl
 from markdown_it import MarkdownIt
 from PIL import Image
-from scan_files import nifti, pairs, voxels
+from scan_files import export, nifti, pairs, radiograph, voxels
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 MODELS = [
@@ -109,6 +110,14 @@ def furnish(folder):
             nifti(folder / name / f"liver_{n}.nii.gz", array, np.diag([1, 1, 2 + n / 8, 1]))
     cases = (f"scans/ct_{n}.nii.gz,scans/seg_{n}.nii,P{n},{n // 2}" for n in range(5))
     _table(folder / "scans.csv", "image,mask,case,patient", cases)
+    export(folder / "export")
+    for name in ("ill", "well"):
+        greys = voxels(shape=(8, 8), dtype=np.uint16)
+        radiograph(folder / "xrays" / name / "1.dcm", greys, WindowCenter=32, WindowWidth=64)
+    (folder / "Task03_Liver").mkdir()
+    case = {"image": "../scans/ct_0.nii.gz", "label": "../scans/seg_0.nii"}
+    task = {"labels": {"0": "background", "1": "liver", "2": "tumour"}, "training": [case]}
+    (folder / "Task03_Liver/dataset.json").write_text(json.dumps(task))
 
 
 def _table(path, header, rows):

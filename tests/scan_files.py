@@ -65,3 +65,35 @@ def series(folder, array, *, axes=(1, 0, 0, 0, 1, 0), uid="1.2.3", edit=None, le
         if z not in leave:
             file.save_as(folder / f"DOE_JANE.{uid}.{place}", enforce_file_format=True)
     return folder
+
+
+def with_tags(**tags):
+    """An ``edit`` for ``series`` that gives every file some tags."""
+    return lambda file, z: file.update(tags)
+
+
+def export(folder):
+    """Four patients with two studies each, of which each has a CT and its localizer in one folder."""
+    for patient, year in np.ndindex(4, 2):
+        study = folder / f"Doe Jane {patient}" / f"202{year}"
+        study.mkdir(parents=True)
+        uid = f"1.2.{patient}.{year}"
+        tags = {"PatientID": f"ID{patient}", "StudyInstanceUID": uid, "Modality": "CT"}
+        tags["StudyDate"] = f"202{year}0101"
+        body = with_tags(**tags, SeriesDescription="Abdomen", SeriesNumber=2)
+        series(study, voxels(2 * patient + year, (8, 8, 6)), uid=f"{uid}.1", edit=body)
+        scout = with_tags(**tags, SeriesDescription="Topogram", SeriesNumber=1)
+        series(study, voxels(shape=(9, 9, 1)), axes=(1, 0, 0, 0, 0, -1), uid=f"{uid}.2", edit=scout)
+    return folder
+
+
+def radiograph(path, pixels, photometric="MONOCHROME2", bits=12, **tags):
+    """One 2D file, which has no place in the patient."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file = pydicom.Dataset()
+    file.file_meta = FileMetaDataset()
+    file.SOPClassUID, file.PatientName = pydicom.uid.ComputedRadiographyImageStorage, PATIENT
+    file.set_pixel_data(pixels, photometric, bits)
+    file.update(tags)
+    file.save_as(path, enforce_file_format=True)
+    return str(path)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from packhorse import testing
     from packhorse.api.assembly import Assembler
     from packhorse.api.dataset import Dataset, Stream
+    from packhorse.api.dicom_series import dicom_series
     from packhorse.api.inputs import (
         from_dataset,
         from_dict,
@@ -96,6 +97,7 @@ __all__ = [
     "audit",
     "audit_loader",
     "class_weights",
+    "dicom_series",
     "from_dataset",
     "from_dict",
     "from_generator",
@@ -140,6 +142,7 @@ _HOMES = {
     "audit_loader": "auditing.loader_audit",
     "class_weights": "fitted.classes",
     "from_dataset": "api.inputs",
+    "dicom_series": "api.dicom_series",
     "from_dict": "api.inputs",
     "from_generator": "api.inputs",
     "from_tokens": "api.inputs",

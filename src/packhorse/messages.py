@@ -24,6 +24,9 @@ _SECRET = re.compile(
     re.IGNORECASE,
 )
 
+DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
+"""The endings of files that are often named after a patient, and so are not named in messages."""
+
 
 def redacted(text: str) -> str:
     """Hide the user of each URL in a text, and every value in its query but a short number.

@@ -41,6 +41,7 @@ class ImageOperators(ColumnOperators):
         mode: Mode = "RGB",
         fit: Fit = "crop",
         page: int | None = None,
+        window: Literal["file"] | tuple[float, float] | None = None,
         root: str | os.PathLike[str] | None = None,
         boxes: str | None = None,
         box_format: str | None = None,
@@ -54,6 +55,9 @@ class ImageOperators(ColumnOperators):
         ``mode="P"`` reads masks of class ids. ``page`` chooses among the pages of a TIFF or the frames
         of an animation, from 0.
 
+        A DICOM file's greys go from its least value to its greatest. ``window`` gives the two values
+        instead, in real units, or is ``"file"`` for the window that the file has.
+
         ``boxes`` names a column with a list of boxes for each image, which then follow it. Their
         ``box_format`` is ``"xyxy"``, ``"xywh"`` or ``"cxcywh"``, with ``"relative_"`` before it for
         shares of the sides. ``per_box`` names the columns with a value for each box. ``drawn_on`` says
@@ -64,24 +68,34 @@ class ImageOperators(ColumnOperators):
         self._check_place("images(column)")
         checks.one_of("mode", mode, (*PLAIN_MODES, "P"))
         checks.one_of("fit", fit, FITS)
+        window = _grey_window(window, mode)
         if mode == "P":
             check_not_moved(self._pipeline.source, column)
         if boxes is not None:
             decoder = ImageDecoder(
-                (column,), root_folder(root), mode, None, fit, remote=self._remote, page=page
+                (column,),
+                root_folder(root),
+                mode,
+                None,
+                fit,
+                remote=self._remote,
+                page=page,
+                window=window,
             )
             source = self._pipeline.source
             placed = self._derive(
                 declared_boxes(source, decoder, boxes, per_box, box_format, drawn_on)
             )
-            return placed.images(column, size=size, mode=mode, fit=fit, page=page, root=root)
+            return placed.images(
+                column, size=size, mode=mode, fit=fit, page=page, window=window, root=root
+            )
         if box_format or per_box or drawn_on:
             raise PipelineError(
                 "box_format=, per_box= and drawn_on= go with boxes=. Name that column."
             )
         has_boxes = size is not None and boxes_on(self._pipeline.source, (column,))
         if size is not None and (fit == "keep" or has_boxes):
-            whole = self.images(column, mode=mode, page=page, root=root)
+            whole = self.images(column, mode=mode, page=page, window=window, root=root)
             if has_boxes:
                 check_no_geometry(whole._pipeline.source, "size=")
             return whole.resize(size, fit=fit, columns=column)
@@ -89,7 +103,14 @@ class ImageOperators(ColumnOperators):
         page = None if page is None else checks.whole("page", page, least=0)
         return self._derive(
             ImageDecoder(
-                (column,), root_folder(root), mode, shape, fit, remote=self._remote, page=page
+                (column,),
+                root_folder(root),
+                mode,
+                shape,
+                fit,
+                remote=self._remote,
+                page=page,
+                window=window,
             )
         )
 
@@ -248,6 +269,21 @@ def with_image_type(pipeline: Pipeline, dtype: Any) -> Pipeline:
 def _shape(size: Size) -> tuple[int, int]:
     height, width = checks.sides("size", size, 2, 2**14)
     return height, width
+
+
+def _grey_window(window: Any, mode: str) -> Literal["file"] | tuple[float, float] | None:
+    if window is None:
+        return None
+    if mode == "P":
+        raise PipelineError('mode="P" keeps the numbers of a mask, so it has no window=.')
+    if isinstance(window, str):
+        checks.one_of("window", window, ("file",))
+        return "file"
+    if len(ends := _numbers("window", window)) != 2 or ends[0] >= ends[1]:
+        raise PipelineError(
+            f"window must be a least and a greatest value, such as (-160, 240); found {show(window)}."
+        )
+    return ends[0], ends[1]
 
 
 def _class_id(ignore: int) -> int:

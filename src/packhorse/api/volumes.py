@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -10,13 +11,15 @@ import numpy as np
 from packhorse.api.dataset import Dataset
 from packhorse.errors import DataError, PipelineError
 from packhorse.messages import show
+from packhorse.passes.dicom_survey import survey_files
 from packhorse.passes.scan_passes import measure_scans
 from packhorse.pipeline import Pipeline
-from packhorse.scans.base import ScanOptions, parse_shapes
+from packhorse.scans.base import ID, ScanOptions, parse_shapes
 from packhorse.scans.files import FileScans
 from packhorse.scans.geometry import orientation_affine
 from packhorse.scans.listing import IMAGE, list_scans
 from packhorse.scans.loaded import LoadedScans
+from packhorse.scans.task_lists import read_task
 from packhorse.util import checks
 from packhorse.util.arrays import Array, Ints
 
@@ -34,6 +37,7 @@ def volumes(
     spacing: float | Iterable[float] | Literal["median"] | None = None,
     crop: Literal["nonzero"] | None = None,
     align: bool = True,
+    split: str | None = None,
     root: str | os.PathLike[str] | None = None,
     max_scan_bytes: int = 16_000_000_000,
     load: Callable[[Any], Any] | None = None,
@@ -47,6 +51,9 @@ def volumes(
     ``channels`` stacks columns into ``image``, as a tuple of paths for each scan does. ``ids`` names
     the scans, and ``columns`` adds other values; each id goes to the file that has it in its name.
     Only headers are read now, and all are checked.
+
+    ``paths`` may also be a table from ``ph.dicom_series``, a list of dicts as in MONAI, or the
+    ``dataset.json`` of Decathlon or nnU-Net, of which ``split`` chooses "train", "val" or "test".
 
     ``fourth`` says what a fourth axis is. ``orientation``, such as "RAS", flips and swaps axes.
     ``align=False`` pairs a mask with its image by shape alone. Relative paths begin at ``root``.
@@ -87,15 +94,23 @@ def volumes(
             "spacing= and crop= go by the headers of files, and load= has none. Resample and crop in "
             'your function, and return the new "affine" beside the arrays.'
         )
-    rules = ScanOptions(
-        tuple(masks), fourth, frame, bool(align), checks.whole("max_scan_bytes", max_scan_bytes)
-    )
+    folder = None if root is None else str(checks.folder("root", root))
+    most = checks.whole("max_scan_bytes", max_scan_bytes)
+    task = read_task(None if load else paths, split, folder, [*masks, *others, *stacked], most)
+    if load is None:
+        paths, folder, masks = task.paths, task.root, masks + task.masks
+        fourth = fourth or task.fourth
+    if task.names and ids is None and ID not in paths:
+        paths, ids = paths | {ID: task.names}, ID
+    rules = ScanOptions(tuple(masks), fourth, frame, bool(align), most)
     paths, columns = (
         each._as_shown() if isinstance(each, Dataset) else each for each in (paths, columns)
     )
-    folder = None if root is None else str(checks.folder("root", root))
     named = [IMAGE, *masks, *others, *stacked]
-    listing = list_scans(paths, named, stacked, columns, ids, folder, load is not None, rules.align)
+    listing = list_scans(
+        paths, named, stacked, columns, ids, folder, load is not None, rules.align, survey_files
+    )
+    listing = replace(listing, classes=task.classes)
     for name in set(others) - set(stacked):
         checks.has_column(name, listing.paths)
     version = None if fingerprint is None else str(fingerprint)

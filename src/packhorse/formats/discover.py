@@ -12,6 +12,7 @@ from typing import Any
 
 from packhorse.errors import DataError, warn
 from packhorse.formats import splits
+from packhorse.formats.dicom import is_part_of_scan
 from packhorse.formats.registry import FORMATS, MEDIA
 from packhorse.io.file import (
     COMPRESSIONS,
@@ -31,7 +32,7 @@ from packhorse.util.background import side_by_side
 
 UNREADABLE = "other"
 """What ``format_of`` says of a file that is not text, even where it would decode as text."""
-_BINARY = """.mds .zip .7z .pdf .doc .docx .odt .epub .heic .m4a .mp4 .nii .nrrd .mha .mhd .dcm .pt .pkl
+_BINARY = """.mds .zip .7z .pdf .doc .docx .odt .epub .heic .m4a .mp4 .nii .nrrd .mha .mhd .pt .pkl
     .h5 .safetensors .pyc .so .sqlite .db"""
 _FORMAT_OF = dict.fromkeys(_BINARY.split(), UNREADABLE) | {
     ending: spec.name for spec in FORMATS.values() for ending in spec.endings.split()
@@ -42,7 +43,7 @@ _SYSTEM = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _MDS = re.compile(r"\.mds(\.(zstd|gz|bz2|br|snappy))?\Z")
-SCAN = re.compile(r"\.(nii(\.gz)?|nrrd|nhdr|mh[ad]|dcm)\Z", re.IGNORECASE)
+SCAN = re.compile(r"\.(nii(\.gz)?|nrrd|nhdr|mh[ad]|dcm|dicom)\Z", re.IGNORECASE)
 _NOTE = re.compile(r"(readme|licen[cs]e|notice|copying|citation)(\.\w+)?", re.IGNORECASE)
 _METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 
@@ -110,7 +111,15 @@ def discover(
             f"{printable(shard)} is a shard of MDS, which is read through its index.json. Name the "
             'folder that has that file, or several such, as in "data/*".'
         )
-    if scan := next((name for name in names if SCAN.search(name)), None):
+    scans = [name for name in names if SCAN.search(name)]
+    if (slices := [name for name in scans if format_of(name) in MEDIA]) and is_part_of_scan(
+        slices[0]
+    ):
+        raise DataError(
+            "The DICOM files are parts of scans. Open scans with ph.volumes(ph.dicom_series(folder)), "
+            'or pass format="images" to take each file for an image of its own.'
+        )
+    if scan := next((name for name in scans if format_of(name) not in MEDIA), None):
         raise DataError(f"{printable(scan)} is a scan. Open scans with ph.volumes(paths).")
     if UNREADABLE in examples:
         raise DataError(

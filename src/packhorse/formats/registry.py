@@ -163,8 +163,15 @@ _ENTRIES = (
     FormatSpec(
         "images",
         "images",
-        ".jpg .jpeg .jfif .png .gif .webp .avif .bmp .tif .tiff .pbm .pgm .ppm",
-        options={"classes": None, "size": None, "mode": "RGB", "fit": "crop", "page": None},
+        ".jpg .jpeg .jfif .png .gif .webp .avif .bmp .tif .tiff .pbm .pgm .ppm .dcm .dicom",
+        options={
+            "classes": None,
+            "size": None,
+            "mode": "RGB",
+            "fit": "crop",
+            "page": None,
+            "window": None,
+        },
         # The folder's ``mode`` would make colours of the class ids in a mask.
         media=Media("image", "images", stay_paths="(?i)mask|label|seg|annotation|trimap"),
     ),

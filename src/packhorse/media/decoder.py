@@ -12,6 +12,7 @@ from typing import IO, TYPE_CHECKING, Any, ClassVar, TypeVar
 import numpy as np
 
 from packhorse.errors import DataError, is_rows_fault
+from packhorse.formats.dicom import may_name_patient
 from packhorse.io.file import File, exists, find, open_local
 from packhorse.io.file_digests import digest_contents
 from packhorse.messages import printable, show
@@ -106,7 +107,9 @@ class Decoder(Step):
         what = f"the {self.noun}"
         # The files of paired folders may differ only in their folders.
         own = os.path.basename(place) if "://" in place else place.lstrip("./")
-        if isinstance(item, str) and not item.endswith(own):
+        if may_name_patient(item) and not os.path.isdir(item):
+            place = f"{place}, column {show(self.inputs[0])}"
+        elif isinstance(item, str) and not item.endswith(own):
             place, what = f"{place}, column {show(self.inputs[0])}", show(item)
         remedy = 'Mend or remove it, or pass on_error="skip" to the Loader.'
         if isinstance(error, FileNotFoundError):

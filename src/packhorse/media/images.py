@@ -12,7 +12,9 @@ from PIL import Image, UnidentifiedImageError
 
 from packhorse import limits
 from packhorse.errors import DataError
+from packhorse.formats.dicom import HEAD, is_dicom
 from packhorse.media.decoder import Decoder
+from packhorse.media.dicom_images import GreyWindow, dicom_size, open_dicom
 from packhorse.media.picture import Decoded, Picture, decode_jpeg, row_value
 from packhorse.media.pixels import PixelFormat, convert_mode, to_class_ids
 from packhorse.messages import count
@@ -54,6 +56,7 @@ class ImageDecoder(Decoder):
     shape: tuple[int, int] | None
     fit: str
     page: int | None = field(default=None, kw_only=True)
+    window: GreyWindow = field(default=None, kw_only=True)
 
     noun = "image"
 
@@ -67,7 +70,8 @@ class ImageDecoder(Decoder):
 
     def options(self) -> dict[str, Any]:
         page = {} if self.page is None else {"page": self.page}
-        return {"mode": self.mode, "shape": self.shape, "fit": self.fit, **page}
+        window = {} if self.window is None else {"window": self.window}
+        return {"mode": self.mode, "shape": self.shape, "fit": self.fit, **page, **window}
 
     def describe(self) -> str:
         size = "" if self.shape is None else f", {self.shape[0]} by {self.shape[1]} ({self.fit})"
@@ -98,7 +102,7 @@ class ImageDecoder(Decoder):
             return self._decode_or_convert(item, {})
         with self.open_item(item) as stream:
             data = stream.read()
-        image = _open_image(io.BytesIO(data), self.page)
+        image = self._open(io.BytesIO(data))
         if image.format not in ("JPEG", "MPO") and (image.format != "PNG" or _may_turn(data)):
             return self._prepare(image)
         size, orientation = _upright(image, Image.Image.getexif(image))
@@ -120,7 +124,14 @@ class ImageDecoder(Decoder):
             return None
 
     def decode(self, stream: IO[bytes], row: Mapping[str, Any]) -> Image.Image:
-        return self._prepare(_open_image(stream, self.page))
+        return self._prepare(self._open(stream))
+
+    def _open(self, stream: IO[bytes]) -> Image.Image:
+        if _holds_dicom(stream):
+            return open_dicom(stream, self.page, self.window, self.mode == "P")
+        if self.window is not None:
+            raise DataError("window= is for DICOM files, and this is none. Leave it out.")
+        return _open_image(stream, self.page)
 
     def convert_decoded(self, value: Any) -> Image.Image | None:
         value = row_value(value)
@@ -177,6 +188,12 @@ class ImageDecoder(Decoder):
         return 4 << 20 if self.shape is None else 4 * self.shape[0] * self.shape[1]
 
 
+def _holds_dicom(stream: IO[bytes]) -> bool:
+    head = stream.read(HEAD)
+    stream.seek(0)
+    return is_dicom(head)
+
+
 def _open_image(stream: IO[bytes], page: int | None = None) -> Image.Image:
     """Open an image at the right page, without decoding its pixels."""
     limit = limits.IMAGE_PIXELS
@@ -222,6 +239,8 @@ def turn_upright(image: Image.Image, orientation: int) -> Image.Image:
 
 def read_header(stream: IO[bytes], page: int | None) -> tuple[tuple[int, int], int]:
     """Return the width and the height that a file's image will have, and its EXIF orientation."""
+    if _holds_dicom(stream):
+        return dicom_size(stream), 1
     image, late = _open_image(stream, page), False
     if image.format == "PNG":  # Its own method decodes it, which only a tag is worth.
         stream.seek(0)
@@ -231,6 +250,8 @@ def read_header(stream: IO[bytes], page: int | None) -> tuple[tuple[int, int], i
 
 def upright_size(stream: IO[bytes]) -> tuple[int, int]:
     """Return the height and the width that a file's image will have, from its header alone."""
+    if _holds_dicom(stream):
+        return dicom_size(stream)[::-1]
     image = _open_image(stream)
     # A PNG's own method would decode it.
     (width, height), _ = _upright(image, Image.Image.getexif(image))

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from packhorse.errors import DataError, Fault, PipelineError
+from packhorse.formats.dicom import may_name_patient
 from packhorse.messages import count, printable, show
 from packhorse.scans.geometry import Reorientation
 from packhorse.scans.header import four_axes
@@ -26,6 +27,7 @@ from packhorse.sources.root import Root
 from packhorse.sources.schema import Field, Role, Schema
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import MOST_PATHS, Watch
+from packhorse.store.metadata import DatasetMetadata
 from packhorse.util import checks
 from packhorse.util.arrays import Array, Ints
 from packhorse.util.hashing import digest
@@ -121,7 +123,9 @@ class ScanSource(Root):
 
     @cached_property
     def info(self) -> SourceInfo:
-        return SourceInfo(count(len(self), "scan"), user_code=self.runs_code, max_read_rows=1)
+        label, classes = count(len(self), "scan"), self.listing.classes
+        about = DatasetMetadata(label, classes=classes) if classes else None
+        return SourceInfo(label, about, user_code=self.runs_code, max_read_rows=1)
 
     @cached_property
     def schema(self) -> Schema:
@@ -166,7 +170,8 @@ class ScanSource(Root):
 
     def shown_files(self) -> Sequence[str]:
         # Ids are given to keep paths out of sight, which may hold patients' names.
-        return self.local_paths() if self.listing.ids is None else []
+        paths = self.local_paths() if self.listing.ids is None else []
+        return [path for path in paths if not may_name_patient(path)]
 
     def local_paths(self) -> list[str]:
         entries = (entry for column in self.listing.paths.values() for entry in column)

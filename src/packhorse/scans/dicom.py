@@ -5,16 +5,28 @@ Scanners put patients' names into both the other tags and the files' names.
 
 import contextlib
 import os
-import warnings
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import IO, Any
 
 import numpy as np
 
 from packhorse.errors import Fault
-from packhorse.messages import count
+from packhorse.formats.dicom import (
+    HEAD,
+    DicomFault,
+    check_decoder,
+    import_pydicom,
+    is_dicom,
+    look_up,
+    quietly,
+    read_whole,
+    tag_number,
+)
+from packhorse.messages import DICOM_ENDINGS
+from packhorse.scans.dicom_fourth import fourth_order
 from packhorse.scans.dicom_tags import TAGS, DicomFrame, frames_in, pixel_format
-from packhorse.scans.header import LPS, FileStamp, ScanHeader, four_axes, require_library
+from packhorse.scans.header import LPS, FileStamp, ScanHeader, four_axes
 from packhorse.scans.raw import BEST_RATIO
 from packhorse.util import buffer_pool
 from packhorse.util.arrays import Array
@@ -25,27 +37,36 @@ _UNEVEN = 0.1
 """How far a slice may be from its place on an even grid, in slices or pixels."""
 
 
-def is_dicom(head: bytes) -> bool:
-    """Return whether a file's first bytes are those of DICOM, with its preamble or without."""
-    return head[128:132] == b"DICM" or (head[:2] in (b"\x02\0", b"\x08\0") and head[3:4] == b"\0")
-
-
 def read_header(path: str, is_mask: bool) -> ScanHeader:
     """Read the header of the series in a folder, or in a single file."""
-    paths = _files_in(path) if os.path.isdir(path) else [path]
+    return read_files(_files_in(path) if os.path.isdir(path) else [path], is_mask)
+
+
+def read_files(paths: list[str], is_mask: bool, one_series: bool = False) -> ScanHeader:
+    """Read the header of the series in some files. Of ``one_series``, the ids are not compared."""
     files: list[FileStamp] = []
     frames: list[DicomFrame] = []
     for number, name in enumerate(paths, 1):
         file, where = FileStamp.of(name), f"file {number:,} of {len(paths):,}, in order of name,"
-        if found := _read_frames(file, len(files), where, is_mask):
+        with open(file.path, "rb") as stream, quietly():
+            tags = read_tags(stream, file, where)
+            found = (
+                [] if tags is None else read_frames(tags, stream, file, len(files), where, is_mask)
+            )
+        if found:
             files.append(file)
-            frames += found
+            frames += [replace(frame, series="") for frame in found] if one_series else found
     if not frames:
         raise Fault(
             "it holds no DICOM images. Give the folder of one series; for other formats, give files, "
             'or a pattern such as "scans/*/*_t1.nii.gz".'
         )
-    frames, affine = _stack_frames(frames)
+    return series_header(files, frames)
+
+
+def series_header(files: list[FileStamp], frames: list[DicomFrame]) -> ScanHeader:
+    """Make the header of a series from its frames, which must form one grid."""
+    frames, affine, stacks = _stack_frames(frames)
     rows, columns, colours, bits, signed = frames[0].form
     scales = {frame.scale for frame in frames}
     table = frames[0].table
@@ -55,7 +76,9 @@ def read_header(path: str, is_mask: bool) -> ScanHeader:
     slope, intercept = scales.pop() if len(scales) == 1 else (1.0, 0.0)
     places = np.array([(frame.file, frame.number) for frame in frames], np.int32)
     slice_scales = np.array([frame.scale for frame in frames]) if scales else None
-    shape = four_axes((columns, rows, len(frames), colours))
+    if colours > 1 and stacks > 1:
+        raise Fault("it has both colours and several times. Read it with a function, as load=.")
+    shape = four_axes((columns, rows, len(frames) // stacks, colours * stacks))
     stamps = tuple(files)
     series = _SeriesVoxels(stamps, places, slice_scales, shape, dtype, table)
     oriented = frames[0].position is not None and frames[0].directed
@@ -74,73 +97,76 @@ def _files_in(folder: str) -> list[str]:
     return sorted(paths)
 
 
-def _read_frames(file: FileStamp, number: int, where: str, is_mask: bool) -> list[DicomFrame]:
-    """Read the frames of a file. One that is no image, such as an index or a report, has none."""
-    pydicom = require_library("pydicom", "Reading DICOM")
-    damaged = Fault(f"{where} is truncated or damaged. Copy the series again.")
-    with open(file.path, "rb") as stream, warnings.catch_warnings(action="ignore"):
-        if not is_dicom(head := stream.read(132)):
-            name = os.path.basename(file.path).lower()
-            blank = len(head) < 132 and not head[:128].strip(b"\0")
-            cut_short = blank and any(map(str.isdigit, name))
-            if cut_short or name.endswith((".dcm", ".ima")):
+def _damaged(where: str) -> DicomFault:
+    return DicomFault("truncated", f"{where} is truncated or damaged. Copy the series again.")
+
+
+def read_tags(stream: IO[bytes], file: FileStamp, where: str, more: Sequence[str] = ()) -> Any:
+    """Read the tags of geometry and pixels, and some ``more``. A file that is no DICOM gives None."""
+    read = import_pydicom().dcmread
+    if not is_dicom(head := stream.read(HEAD)):
+        name = os.path.basename(file.path).lower()
+        blank = len(head) < HEAD and not head[:128].strip(b"\0")
+        if (blank and any(map(str.isdigit, name))) or name.endswith(DICOM_ENDINGS):
+            raise _damaged(where)
+        return None
+    stream.seek(0)
+    wanted = list(map(tag_number, (*TAGS, *more)))
+    try:
+        return read(stream, stop_before_pixels=True, force=True, specific_tags=wanted)
+    except Exception:  # pydicom raises whatever it meets, with the value that it met.
+        raise _damaged(where) from None
+
+
+def read_frames(
+    tags: Any, stream: IO[bytes], file: FileStamp, number: int, where: str, is_mask: bool
+) -> list[DicomFrame]:
+    """Describe the frames of a file whose tags were just read. An index or a report has none."""
+    pydicom, damaged = import_pydicom(), _damaged(where)
+    try:
+        kind = getattr(tags.file_meta.get("MediaStorageSOPClassUID"), "name", "")
+        if "Rows" not in tags:
+            if tags.preamble is not None and (not kind or "Image Storage" in kind):
                 raise damaged
             return []
-        stream.seek(0)
-        try:
-            tags = pydicom.dcmread(stream, stop_before_pixels=True, force=True, specific_tags=TAGS)
-            kind = getattr(tags.file_meta.get("MediaStorageSOPClassUID"), "name", "")
-            if "Rows" not in tags:
-                if head[128:] == b"DICM" and (not kind or "Image Storage" in kind):
-                    raise damaged
-                return []
-            syntax = tags.file_meta.get("TransferSyntaxUID")
-            form, total = pixel_format(tags), int(tags.get("NumberOfFrames") or 1)
-        except Exception:  # pydicom raises whatever it meets, with the value that it met.
-            raise damaged from None
-        rows, columns, colours, bits, _ = form
-        room = file.size - stream.tell()
-        if syntax is not None and syntax.is_transfer_syntax and syntax.is_compressed:
-            _check_decoder(syntax)
-            stream.seek(max(stream.tell(), file.size - (1 << 16)))
-            whole = total <= room // 8 and _END_OF_PIXELS in stream.read()
-        else:
-            # Colours may be stored at half their resolution.
-            needed = total * rows * columns * min(colours, 2) * bits // 8
-            if syntax == pydicom.uid.DeflatedExplicitVRLittleEndian:
-                room = file.size * BEST_RATIO
-            whole = room >= needed + 8
-        # The frames are parsed one by one, so their number is held to the file's size first.
-        if not whole or min(rows, columns, colours, bits) < 1 or not 0 < total < 1 << 20:
-            raise damaged
-        try:
-            return frames_in(tags, number, total, is_mask)
-        except Fault:
-            raise
-        except Exception:
-            raise damaged from None
-
-
-def _check_decoder(syntax: Any) -> None:
+        syntax = tags.file_meta.get("TransferSyntaxUID")
+        form, total = pixel_format(tags), int(tags.get("NumberOfFrames") or 1)
+    except Exception:
+        raise damaged from None
+    rows, columns, colours, bits, _ = form
+    room = file.size - stream.tell()
+    if syntax is not None and syntax.is_transfer_syntax and syntax.is_compressed:
+        check_decoder(syntax)
+        stream.seek(max(stream.tell(), file.size - (1 << 16)))
+        whole = total <= room // 8 and _END_OF_PIXELS in stream.read()
+    else:
+        # Colours may be stored at half their resolution.
+        needed = total * rows * columns * min(colours, 2) * bits // 8
+        if syntax == pydicom.uid.DeflatedExplicitVRLittleEndian:
+            room = file.size * BEST_RATIO
+        whole = room >= needed + 8
+    # The frames are parsed one by one, so their number is held to the file's size first.
+    if not whole or min(rows, columns, colours, bits) < 1 or not 0 < total < 1 << 20:
+        raise damaged
     try:
-        pixels = require_library("pydicom.pixels", "Reading DICOM")
-        available = pixels.get_decoder(syntax).is_available
-    except NotImplementedError:
-        available = False
-    if not available:
-        raise Fault(
-            f"no decoder for its compression is installed ({syntax.name}). Run "
-            "`pip install python-gdcm`, or export it uncompressed."
-        )
+        return frames_in(tags, number, total, is_mask)
+    except Fault:
+        raise
+    except Exception:
+        raise damaged from None
 
 
-def _stack_frames(frames: list[DicomFrame]) -> tuple[list[DicomFrame], Array]:
-    """Sort frames along their normal, check that they form one grid, and return them and its affine."""
+def _stack_frames(frames: list[DicomFrame]) -> tuple[list[DicomFrame], Array, int]:
+    """Sort frames along their normal, and check that they form one grid.
+
+    Return them, its affine, and the number of times or echoes, which follow each other as whole stacks.
+    """
     sizes = np.unique([frame.series for frame in frames], return_counts=True)[1].tolist()
-    if len(sizes) > 1 and not (max(sizes) == 1 and is_stack([_affine(f) for f in frames])):
+    if len(sizes) > 1 and not (max(sizes) == 1 and is_stack([frame_affine(f) for f in frames])):
         listed_sizes = ", ".join(f"{size:,}" for size in sorted(sizes, reverse=True)[:10])
         raise Fault(
-            f"it holds {len(sizes):,} series, of {listed_sizes} slices. Give each a folder of its own."
+            f"it holds {len(sizes):,} series, of {listed_sizes} slices. Choose among them with "
+            "ph.dicom_series(folder)."
         )
     if len(segments := {frame.segment for frame in frames}) > 1:
         raise Fault(
@@ -150,8 +176,9 @@ def _stack_frames(frames: list[DicomFrame]) -> tuple[list[DicomFrame], Array]:
     first = frames[0]
     kinds = {(frame.form, frame.table) for frame in frames}
     if len(kinds) > 1 or any(np.abs(frame.axes - first.axes).max() > 1e-3 for frame in frames):
-        raise Fault(
-            "its slices differ in size, type or direction, as a localizer's do. Move the others out."
+        raise DicomFault(
+            "mixed",
+            "its slices differ in size, type or direction, as a localizer's do. Move the others out.",
         )
     normal = np.cross(*first.axes)
     if not np.linalg.norm(normal) > 0:
@@ -161,24 +188,37 @@ def _stack_frames(frames: list[DicomFrame]) -> tuple[list[DicomFrame], Array]:
     affine[:3, :2], affine[:3, 2] = first.axes.T, normal * first.thickness
     if any(frame.position is None for frame in frames):
         if frames[-1].file:
-            raise Fault("its slices have no positions, so their order is unknown. Export it again.")
-        return frames, affine
+            raise DicomFault(
+                "no positions",
+                "its slices have no positions, so their order is unknown. Export it again.",
+            )
+        return frames, affine, 1
     positions = np.array([frame.position for frame in frames])
     order = np.argsort(positions @ normal, kind="stable")
-    positions = positions[order]
+    places = np.split(order, np.flatnonzero(np.diff(positions[order] @ normal) >= 1e-3) + 1)
+    if len(places) < len(frames):
+        turns = fourth_order([[frames[n].moment for n in place] for place in places])
+        places = [place[turn] for place, turn in zip(places, turns, strict=True)]
+    grid = np.array(places).T
+    every, positions = positions[grid], positions[grid[0]]
     affine[:3, 3] = positions[0]
-    if len(frames) > 1:
+    if np.abs(every - positions).max() > _UNEVEN * np.linalg.norm(first.axes, axis=1).min():
+        raise DicomFault("mixed", "its times or echoes lie in different places. Register them.")
+    if len(positions) > 1:
         _check_steps(np.diff(positions @ normal))
         # A tilted gantry shears the volume, which the affine holds.
-        affine[:3, 2] = (positions[-1] - positions[0]) / (len(frames) - 1)
+        affine[:3, 2] = (positions[-1] - positions[0]) / (len(positions) - 1)
         found = np.linalg.solve(affine[:3, :3], (positions - positions[0]).T)
-        found[2] -= np.arange(len(frames))
+        found[2] -= np.arange(len(positions))
         if not np.abs(found).max() <= _UNEVEN * 5:
-            raise Fault("its slices are not evenly spaced on one line. Resample it to a grid.")
-    return [frames[number] for number in order], affine
+            raise DicomFault(
+                "gaps", "its slices are not evenly spaced on one line. Resample it to a grid."
+            )
+    return [frames[number] for number in grid.flat], affine, len(grid)
 
 
-def _affine(frame: DicomFrame) -> Array:
+def frame_affine(frame: DicomFrame) -> Array:
+    """Return where a single slice lies."""
     affine = np.eye(4)
     affine[:3, :2], affine[:3, 3] = frame.axes.T, 0 if frame.position is None else frame.position
     return affine
@@ -199,18 +239,14 @@ def is_stack(affines: list[Array]) -> bool:
 
 
 def _check_steps(steps: Array) -> None:
-    """Refuse distances between slices that show a repeated or a missing one."""
-    if (same := steps < 1e-3).any():
-        raise Fault(
-            f"it has {count(int(same.sum()), 'slice')} at the position of another: copies, or "
-            "several echoes or times. Give each set a folder of its own."
-        )
+    """Refuse distances between slices that show a missing one."""
     usual = float(np.sort(steps)[(len(steps) - 1) // 2])
     if (odd := np.abs(steps - usual) > _UNEVEN * usual + 0.01).any():
         at = int(odd.argmax())
-        raise Fault(
+        raise DicomFault(
+            "gaps",
             f"there is a gap after slice {at:,}: the next is {steps[at]:.4g} mm on, where the others "
-            f"are {usual:.4g} mm apart. Restore the missing files, or resample it to a grid."
+            f"are {usual:.4g} mm apart. Restore the missing files, or resample it to a grid.",
         )
 
 
@@ -218,7 +254,8 @@ def _check_steps(steps: Array) -> None:
 class _SeriesVoxels:
     """A function that decodes the voxels of a DICOM series.
 
-    ``places`` has each slice's file and frame. ``scales`` is there if they differ by slice.
+    ``places`` has each slice's file and frame, for one time or echo after another.
+    ``scales`` is there if they differ by slice.
     """
 
     files: tuple[FileStamp, ...]
@@ -229,12 +266,14 @@ class _SeriesVoxels:
     table: str
 
     def __call__(self) -> Array:
-        columns, rows, slices, colours = self.shape
-        voxels = buffer_pool.empty((colours, slices, rows, columns), self.dtype)
+        columns, rows, slices, fourth = self.shape
+        colours = fourth * slices // len(self.places)
+        voxels = buffer_pool.empty((colours, len(self.places), rows, columns), self.dtype)
         for number, file in enumerate(self.files):
             of_file = np.flatnonzero(self.places[:, 0] == number)
             try:
-                pixels = _read_pixels(file.path, self.table)
+                with quietly():
+                    pixels = _read_pixels(file.path, self.table)
                 pixels = pixels.reshape(len(of_file), rows, columns, colours)
             except MemoryError:
                 raise
@@ -248,27 +287,14 @@ class _SeriesVoxels:
                 slope, intercept = self.scales[of_file].T[:, :, None, None]
                 pixels = pixels * slope + intercept
             voxels[:, of_file] = pixels
-        return voxels.T
+        return voxels.reshape(fourth, slices, rows, columns).T
 
 
 def _read_pixels(path: str, table: str) -> Array:
     """Decode the pixels of one file, through its palette or its modality table if ``table`` says so."""
-    pydicom = require_library("pydicom", "Reading DICOM")
     if not table:
         # Only the slower way reads a file that is deflated, or has no preamble.
         with contextlib.suppress(Exception):
-            return np.asarray(pydicom.pixels.pixel_array(path))
-    whole = pydicom.dcmread(path, force=True)
-    if "TransferSyntaxUID" not in whole.file_meta:
-        implicit = whole.original_encoding[0]
-        whole.file_meta.TransferSyntaxUID = "1.2.840.10008.1.2" + ("" if implicit else ".1")
-    pixels = whole.pixel_array
-    if table == "palette":
-        if not whole.original_encoding[1]:  # pydicom takes a plain palette as little-endian.
-            for colour in ("Red", "Green", "Blue"):
-                if (data := whole.get(name := f"{colour}PaletteColorLookupTableData")) is not None:
-                    setattr(whole, name, np.frombuffer(data, ">u2").astype("<u2").tobytes())
-        pixels = pydicom.pixels.apply_color_lut(pixels, whole)[..., :3]
-    elif table:
-        pixels = pydicom.pixels.apply_modality_lut(pixels, whole)
-    return np.asarray(pixels)
+            return np.asarray(import_pydicom().pixels.pixel_array(path))
+    whole = read_whole(path)
+    return look_up(whole.pixel_array, whole, table)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from packhorse.errors import Fault
+from packhorse.formats.dicom import GROUPS, frame_tag
+from packhorse.scans.dicom_fourth import ORDER_TAGS, Moment, moment_of
 from packhorse.util.arrays import Array
 
 _PLACE = {
@@ -21,7 +23,6 @@ _PLACE = {
 }
 """Tags of each frame, and the group in which a file of many frames has them."""
 _PIXEL_FORMAT = ["Rows", "Columns", "SamplesPerPixel", "BitsAllocated", "PixelRepresentation"]
-_GROUPS = ["PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"]
 _SPACINGS = [
     "PixelSpacing",
     "ImagerPixelSpacing",
@@ -34,7 +35,7 @@ _VECTORS = [f"{name}Vector" for name in ("EnergyWindow", "Detector", "Phase", "T
 _OTHERS = """SeriesInstanceUID NumberOfFrames ImageType TotalPixelMatrixColumns GridFrameOffsetVector
     DetectorInformationSequence SequenceOfUltrasoundRegions PixelAspectRatio PhotometricInterpretation
     BitsStored ModalityLUTSequence DoseGridScaling MaximumFractionalValue"""
-TAGS = [*_PLACE, *_PIXEL_FORMAT, *_GROUPS, *_SPACINGS, *_VECTORS, *_OTHERS.split()]
+TAGS = [*_PLACE, *_PIXEL_FORMAT, *GROUPS, *ORDER_TAGS, *_SPACINGS, *_VECTORS, *_OTHERS.split()]
 _CENTIMETRES = 3
 
 
@@ -58,6 +59,7 @@ class DicomFrame:
     scale: tuple[float, float]
     table: str
     segment: int
+    moment: Moment
 
 
 def pixel_format(tags: Any) -> tuple[int, ...]:
@@ -70,7 +72,7 @@ def pixel_format(tags: Any) -> tuple[int, ...]:
 def frames_in(tags: Any, file: int, total: int, is_mask: bool) -> list[DicomFrame]:
     """Describe the frames of a file. A mask's numbers are class ids, however they are to be shown."""
     _check_layout(tags, total)
-    per_frame, shared = (tags.get(name) or [] for name in _GROUPS)
+    per_frame = tags.get(GROUPS[0])
     detectors = list(tags.get("DetectorInformationSequence") or ())[:1]
     series, form, frames = str(tags.get("SeriesInstanceUID", "")), pixel_format(tags), []
     photometric = "" if is_mask else tags.get("PhotometricInterpretation")
@@ -83,11 +85,10 @@ def frames_in(tags: Any, file: int, total: int, is_mask: bool) -> list[DicomFram
             "Read it with a function of your own, as load=."
         )
     for number in range(total):
-        groups = [*per_frame[number : number + 1], *shared]
 
-        def value(name: str, default: Any, groups: list[Any] = groups) -> Any:
-            inner = (item for group in groups for item in group.get(_PLACE.get(name, "")) or ())
-            found = (place.get(name) for place in (*inner, tags, *detectors))
+        def value(name: str, default: Any, number: int = number) -> Any:
+            own = frame_tag(tags, number, name, _PLACE.get(name, ""))
+            found = (own, *(detector.get(name) for detector in detectors))
             return next((each for each in found if each not in (None, "")), default)
 
         position = value("ImagePositionPatient", None)
@@ -110,7 +111,9 @@ def frames_in(tags: Any, file: int, total: int, is_mask: bool) -> list[DicomFram
             position = position + normal / np.linalg.norm(normal) * float(along)
         place = position, axes, directions is not None, thickness
         meaning = (slope, intercept), table, int(value("ReferencedSegmentNumber", 1))
-        frames.append(DicomFrame(file, number, series, form, *place, *meaning))
+        frames.append(
+            DicomFrame(file, number, series, form, *place, *meaning, moment_of(tags, number))
+        )
     return frames
 
 

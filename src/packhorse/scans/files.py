@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from packhorse.errors import DataError, Fault, warn
+from packhorse.formats.dicom import may_name_patient
 from packhorse.io.file import find
 from packhorse.io.file_digests import digest_contents
 from packhorse.messages import byte_size, count, printable, show
@@ -70,7 +71,7 @@ class Scan:
         for column in sorted(paths, key=lambda column: column in options.masks):
             for number, path in enumerate(paths[column]):
                 which = f", channel {number}" * (len(paths[column]) > 1)
-                shown = f" ({printable(path)})" * show_paths
+                shown = f" ({printable(path)})" * (show_paths and not may_name_patient(path))
                 where = f"{name}, column {show(column)}{which}{shown}"
                 with errors_at(where):
                     header = formats.read_header(path, options.max_bytes, column in options.masks)

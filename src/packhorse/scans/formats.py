@@ -7,9 +7,11 @@ import zlib
 import numpy as np
 
 from packhorse.errors import Fault
+from packhorse.formats.dicom import is_dicom
 from packhorse.formats.npy import header_in
 from packhorse.messages import byte_size
 from packhorse.scans import dicom, itk, nifti
+from packhorse.scans.dicom_tree import SeriesFiles
 from packhorse.scans.header import FileStamp, ScanHeader, check_real_type, four_axes
 from packhorse.scans.raw import DECOMPRESSION_ERRORS, GZIP, RawVoxels, VoxelCompression, decompress
 
@@ -24,7 +26,7 @@ _OTHERS = {
 def read_header(path: str, max_bytes: int, is_mask: bool) -> ScanHeader:
     """Read the header of a file or a folder, and check it against the file's size and ``max_bytes``."""
     read = dicom.read_header if os.path.isdir(path) else _file_header
-    header = read(path, is_mask)
+    header = path.read_header(is_mask) if isinstance(path, SeriesFiles) else read(path, is_mask)
     if header.nbytes > max_bytes:
         raise Fault(
             f"its header claims {byte_size(header.nbytes)} of voxels, and a scan may take at most "
@@ -66,7 +68,7 @@ def _file_header(path: str, is_mask: bool) -> ScanHeader:
         return itk.nrrd_header(file)
     if compression is None and itk.is_meta(head):
         return itk.meta_header(file)
-    if compression is None and dicom.is_dicom(head):
+    if compression is None and is_dicom(head):
         return dicom.read_header(path, is_mask)
     if not head:
         raise Fault("it is empty. Copy it again.")

@@ -5,17 +5,18 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from packhorse.errors import DataError, PipelineError, warn
+from packhorse.formats.dicom import is_dicom
 from packhorse.formats.discover import format_of
 from packhorse.formats.pairing import find_ids, match_names
 from packhorse.io.remote.client import is_url
 from packhorse.messages import count, listing, printable, show
-from packhorse.scans.dicom import is_dicom
+from packhorse.scans.dicom_tree import Survey, find_series, is_reference
 from packhorse.sources.base import Source
 from packhorse.sources.columns import has_missing, plain_values
 from packhorse.sources.memory import from_columns
@@ -24,7 +25,7 @@ from packhorse.sources.visit import Visit
 from packhorse.util import checks
 
 IMAGE = "image"
-_ENDING = re.compile(r"\.(nii|hdr|npy|nrrd|nhdr|mha|mhd)(\.gz|\.bz2)?$", re.IGNORECASE)
+ENDING = re.compile(r"\.(nii|hdr|npy|nrrd|nhdr|mha|mhd)(\.gz|\.bz2)?$", re.IGNORECASE)
 _BY_ID = (
     "Give ids= that the names of the scans' files or folders hold; or list the paths, in the order "
     "of the values."
@@ -44,6 +45,8 @@ class ScanListing:
     """The tables that hold the columns which are not voxels."""
     given: "ScanListing | None" = None
     """The ids and the tables in the order in which they came, if they were then paired by id."""
+    classes: dict[str, list[Any]] = field(default_factory=dict)
+    """The names of the classes, for each column of labels whose list has them."""
 
     def __len__(self) -> int:
         return len(next(iter(self.paths.values())))
@@ -77,17 +80,20 @@ def list_scans(
     root: Any,
     keys: bool,
     align: bool,
+    survey: Survey,
 ) -> ScanListing:
     """List the scans that the arguments of ``ph.volumes`` stand for, and pair up their columns.
 
     ``named`` are known to be columns of voxels. With ``keys``, paths go to ``load`` as they are.
+    ``survey`` reads the headers by which the series of ``ph.dicom_series`` are found.
     """
+    moved = root
     table: Source | None = None
     if isinstance(paths, Mapping):
         given = {
             name: each if _is_path(each) else _as_list(name, each) for name, each in paths.items()
         }
-        others = [n for n, v in given.items() if n not in named and not keys and not _are_paths(v)]
+        others = [n for n, v in given.items() if n not in named and not keys and not are_paths(v)]
         table = from_columns({name: paths[name] for name in others}) if others else None
         given = {name: each for name, each in given.items() if name not in others}
     elif isinstance(paths, Source) or (
@@ -96,18 +102,27 @@ def list_scans(
         whole = paths if isinstance(paths, Source) else from_columns(paths)
         names = [n for n in whole.schema.names if n in named or _are_scans(values_in(whole, n))]
         given = {name: values_in(whole, name) for name in names}
+        if any(is_reference(first_value(each)) for each in given.values()):
+            names += ["shape", "spacing"]  # The scans have these columns of their own.
         rest = {name: name for name in whole.schema.names if name not in names}
         table, root = Projected(whole, rest) if rest else None, root or _table_folder(whole, given)
     else:
         given = {IMAGE: paths if _is_path(paths) else _as_list(IMAGE, paths)}
+    given = {name: [each] if is_reference(each) else each for name, each in given.items()}
     if not given:
         raise DataError("No column holds paths of scans. Name those that do with images=.")
     found = {
-        name: [(path,) for path in _expand(_resolve_path(each, root))]
+        name: [(path,) for path in _expand(resolve_path(each, root))]
         if _is_path(each)
         else [_channel_paths(name, number, item, root, keys) for number, item in enumerate(each)]
         for name, each in given.items()
     }
+    references = [p for each in found.values() for scan in each for p in scan if is_reference(p)]
+    if series := find_series(references, moved, survey):
+        found = {
+            name: [tuple(series[p] if is_reference(p) else p for p in scan) for scan in each]
+            for name, each in found.items()
+        }
     expanded = [name for name, each in given.items() if _is_path(each)]
     _pair_columns(found, expanded, align)
     if channels:
@@ -157,7 +172,7 @@ def _pair_by_id(
     paths = [list(map(os.fspath, each)) for each in firsts if all(map(_is_path, each))]
     if not paths or (column and not any(column in table.schema for table in apart)):
         return scans
-    names = [[_ENDING.sub("", path) for path in each] for each in paths]
+    names = [[ENDING.sub("", path) for path in each] for each in paths]
     if scans.ids is None:
         _check_order(names[0], apart)
     elif (order := _order_of(scans, names, column, found)) is not None:
@@ -255,43 +270,44 @@ def _as_list(name: Any, values: Any) -> list[Any]:
     return list(values.to_pylist() if hasattr(values, "to_pylist") else values)
 
 
-def _first_value(values: list[Any]) -> Any:
+def first_value(values: list[Any]) -> Any:
     """Return the first value that is not missing, from within any nested lists."""
     first = next(
         (v for v in values if (v != "" if isinstance(v, str) else not has_missing(v))), None
     )
-    return _first_value(list(first)) if isinstance(first, list | tuple | np.ndarray) else first
+    return first_value(list(first)) if isinstance(first, list | tuple | np.ndarray) else first
 
 
 def _are_scans(values: list[Any]) -> bool:
     """Return whether a table's column holds paths of scans, judged by its first value."""
-    first = _first_value(values)
+    first = first_value(values)
     if not isinstance(first, str):
         return isinstance(first, os.PathLike)
     folder = "/" in first.replace("\\", "/").strip("/") and os.path.isdir(first)
-    return folder or _ENDING.search(first.strip()) is not None
+    return folder or is_reference(first) or ENDING.search(first.strip()) is not None
 
 
-def _are_paths(values: Any) -> bool:
+def are_paths(values: Any) -> bool:
     """Return whether a dict's entry holds paths of scans, which may also be single DICOM files."""
     if _is_path(values) or not values or _are_scans(values):
         return True
-    first = _first_value(values)
+    first = first_value(values)
     return isinstance(first, str) and os.path.isfile(first) and first.lower().endswith(".dcm")
 
 
 def _table_folder(table: Source, given: dict[str, list[Any]]) -> str | None:
     """Return the folder of a table's file, if its relative paths begin there."""
     files = table.provenance.file_names
-    if not files or not given or not isinstance(first := _first_value([*given.values()]), str):
+    if not files or not given or not isinstance(first := first_value([*given.values()]), str):
         return None
     folder = os.path.dirname(os.path.join(table.info.about.base, files[0]))
-    return folder if os.path.exists(_resolve_path(first, folder)) else None
+    return folder if os.path.exists(resolve_path(first, folder)) else None
 
 
-def _resolve_path(given: Any, root: Any) -> str:
+def resolve_path(given: Any, root: Any) -> str:
     """Join a path to ``root``, and mend stray spaces and backslashes unless it exists as it is."""
-    path = os.fsdecode(given)
+    if is_reference(path := os.fsdecode(given)):
+        return path
     if is_url(path):
         raise DataError(
             "Scans are read from this machine's files, found a URL. Copy them here, or fetch each "
@@ -305,7 +321,7 @@ def _resolve_path(given: Any, root: Any) -> str:
 def _channel_paths(name: str, number: int, item: Any, root: Any, keys: bool) -> tuple[Any, ...]:
     """Return the paths of one scan's channels in one column, or its one key for ``load``."""
     if keys:
-        return (_resolve_path(item, root) if root and _is_path(item) else item,)
+        return (resolve_path(item, root) if root and _is_path(item) else item,)
     several = tuple(item) if isinstance(item, list | tuple | np.ndarray) else (item,)
     if not several or not all(_is_path(each) and os.fspath(each).strip() for each in several):
         found = "nothing" if has_missing(item) or isinstance(item, str) else type(item).__name__
@@ -313,10 +329,10 @@ def _channel_paths(name: str, number: int, item: Any, root: Any, keys: bool) -> 
             f"Scan {number:,}, column {show(name)}: expected a path, found {found}. Leave the scan "
             "out; for arrays or other items, pass load=."
         )
-    return tuple(_resolve_path(each, root) for each in several)
+    return tuple(resolve_path(each, root) for each in several)
 
 
-def _natural_sort(paths: Iterable[str]) -> list[str]:
+def natural_sort(paths: Iterable[str]) -> list[str]:
     """Sort paths with their numbers taken as numbers, so that 2 comes before 10."""
     return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda n: n[0].zfill(30), path), path))
 
@@ -325,14 +341,14 @@ def _expand(path: str) -> list[str]:
     """List the scans that a pattern, a file or a folder stands for."""
     if not os.path.exists(path):
         if found := glob.glob(path, recursive=True):
-            return _natural_sort(found)
+            return natural_sort(found)
         raise DataError(f"Found no scan at {printable(path)}. Check the path or the pattern.")
     if not os.path.isdir(path):
         if format_of(path) in ("csv", "xlsx", "parquet", "jsonl"):
             raise PipelineError("For a table of paths, write ph.volumes(ph.read(table)).")
         return [path]
     inside = [os.path.join(path, n) for n in os.listdir(path) if not n.startswith((".", "__"))]
-    scans, folders = list(filter(_ENDING.search, inside)), list(filter(os.path.isdir, inside))
+    scans, folders = list(filter(ENDING.search, inside)), list(filter(os.path.isdir, inside))
     series = any(map(_is_slice, inside))
     if scans and (
         series or any(_is_slice(os.path.join(f, n)) for f in folders for n in os.listdir(f)[:8])
@@ -341,7 +357,7 @@ def _expand(path: str) -> list[str]:
             "The folder holds both DICOM series and other scans. Pass a list of those that you mean, "
             "or a pattern."
         )
-    return _natural_sort(scans or folders) if (scans or folders) and not series else [path]
+    return natural_sort(scans or folders) if (scans or folders) and not series else [path]
 
 
 def _is_slice(path: str) -> bool:
@@ -367,7 +383,7 @@ def _pair_columns(
         if name == first or not all(_is_path(scan[0]) for scan in (*paths, *each)):
             continue
         order = match_names(
-            *([_ENDING.sub("", str(scan[0])) for scan in some] for some in (paths, each))
+            *([ENDING.sub("", str(scan[0])) for scan in some] for some in (paths, each))
         )
         where = f"In columns {listing([first, name])}"
         if name in expanded and order is None:

@@ -17,6 +17,7 @@ from packhorse.scans.base import (
     errors_at,
     to_five_axes,
 )
+from packhorse.scans.dicom_tree import SeriesFiles
 from packhorse.scans.header import check_real_type, four_axes
 from packhorse.scans.listing import IMAGE, ScanListing
 from packhorse.scans.volume import Volume
@@ -41,6 +42,11 @@ def _affine_in(value: Any) -> Any:
         return affine
     spacing = np.asarray(value.get("spacing", ()))
     return np.diag([*spacing, 1]) if spacing.shape == (3,) else None
+
+
+def _for_load(path: Any) -> Any:
+    """Return what ``load`` is given for an entry: the files of a DICOM series, or the entry itself."""
+    return list(path.files) if isinstance(path, SeriesFiles) else path
 
 
 class LoadedScans(ScanSource, UserCode):
@@ -98,7 +104,7 @@ class LoadedScans(ScanSource, UserCode):
         for name in (name for name in paths if len(paths) == 1 or name in (columns or paths)):
             where = f"{self.name_of(row)}, column {show(name)}"
             values = [
-                self._each(self._load, [path], np.array([row]), visit)[0]
+                self._each(self._load, [_for_load(path)], np.array([row]), visit)[0]
                 for path in paths[name][row]
             ]
             if name == next(iter(paths)):

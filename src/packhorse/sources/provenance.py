@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from packhorse.messages import printable
+from packhorse.messages import DICOM_ENDINGS, printable
 from packhorse.plan.permutation import Permutation
 from packhorse.sources.base import Source
 from packhorse.store.metadata import FILE, LINE
@@ -84,17 +84,24 @@ class Provenance(ABC):
 
     def place(self, row: int) -> str:
         """Describe where a row is for an error message: by its file and line, or by its number."""
-        return self.origin(row) or self.root.name_of(int(self.numbers(np.array([row]))[0]))
+        return _to_show(self.origin(row)) or self.root.name_of(
+            int(self.numbers(np.array([row]))[0])
+        )
 
     def place_each(self, rows: Ints) -> list[str]:
         """Describe where each of many rows is, with one lookup of their origins."""
         origins = self.origins(rows) if len(rows) else None
-        known = (origins and self.origin_in(origins, at) for at in range(len(rows)))
+        known = (origins and _to_show(self.origin_in(origins, at)) for at in range(len(rows)))
         return [each or self.place(row) for each, row in zip(known, rows.tolist(), strict=True)]
 
     def source_names(self, rows: Ints) -> list[str] | None:
         """Return the name of each row's source, if the rows are drawn from a mixture."""
         return None
+
+
+def _to_show(origin: str | None) -> str | None:
+    """Return an origin, unless it is a DICOM file, whose path may hold a patient's name."""
+    return None if origin is None or origin.lower().endswith(DICOM_ENDINGS) else origin
 
 
 def places(source: Source, rows: Ints) -> Callable[[int], str]:
