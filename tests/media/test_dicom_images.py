@@ -6,6 +6,7 @@ import numpy as np
 import pydicom
 import pytest
 import SimpleITK
+from PIL import Image
 from pydicom import pixels
 from scan_files import radiograph, series, voxels
 
@@ -122,3 +123,17 @@ def test_a_window_that_can_not_be_applied_is_refused(tmp_path):
         decoded(path, window="file")
     with pytest.raises(ph.PipelineError, match="least and a greatest"):
         decoded(path, window=(400, 40))
+
+
+def test_radiographs_are_paired_with_masks_and_a_bad_pair_is_not_named(tmp_path):
+    ids, folders = (STORED % 3).astype(np.uint8), {name: tmp_path / name for name in ("x", "mask")}
+    folders["mask"].mkdir()
+    for name, mask in {"a": ids, "doe": ids[1:]}.items():
+        radiograph(folders["x"] / f"{name}.dcm", STORED)
+        Image.fromarray(mask).save(folders["mask"] / f"{name}.png")
+    rows = ph.read(folders, labels=["mask"], mode="F", window=(0, 4095))
+    assert np.allclose(np.asarray(rows[0]["x"]), STORED / 4095)
+    assert np.array_equal(rows[0]["mask"], ids)
+    with pytest.raises(ph.DataError, match="(?i)row 1.*its mask is 5 by 8") as error:
+        rows[1]
+    assert "doe" not in str(error.value)

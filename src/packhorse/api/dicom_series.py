@@ -43,9 +43,9 @@ def dicom_series(
 
     >>> import os, pydicom.examples
     >>> files = os.path.dirname(pydicom.examples.get_path("ct"))
-    >>> series = dicom_series(os.path.join(files, "dicomdirtests", "98892001"))
-    >>> series["modality"], series["localizer"]
-    (['CT', 'CT'], [True, False])
+    >>> series = dicom_series(os.path.join(files, "dicomdirtests", "98892001"), drop="localizers")
+    >>> series["modality"], series["plane"], series["status"]
+    (['CT'], ['axial'], ['ok'])
     """
     dropped, asked = (
         checks.names(name, value) if value else []

@@ -1,10 +1,12 @@
 """Decoding the masks of paired folders so that they line up with their images."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from packhorse.errors import DataError
+from packhorse.formats.dicom import may_name_patient
 from packhorse.formats.paired_folders import NO_IDS
 from packhorse.media.decoder import path_in
 from packhorse.media.images import ImageDecoder, read_header, turn_upright
@@ -39,15 +41,21 @@ class MaskDecoder(ImageDecoder):
         def aligned(at: int) -> Any:
             mask, (path, row) = values[at], located[at]
             for column, folder in self.images:
-                mask = self._aligned(mask, path, path_in(folder, row[column]))
+                mask = self._aligned(
+                    mask, path, path_in(folder, row[column]), partial(rows.place, at)
+                )
             return mask
 
         return {name: self._read_headers(aligned, len(located), rows)}
 
-    def _aligned(self, mask: Any, path: str, image: str) -> Any:
+    def _aligned(self, mask: Any, path: str, image: str, place: Callable[[], str]) -> Any:
         """Return a mask as it lies on the upright image, or refuse it."""
-        size, orientation = self._header(image)
-        if orientation != 1 and mask.size in (size, size[::-1]) and self._header(path)[1] == 1:
+        size, orientation = self._header(image, place)
+        if (
+            orientation != 1
+            and mask.size in (size, size[::-1])
+            and self._header(path, place)[1] == 1
+        ):
             stored = size[::-1] if orientation > 4 else size
             if self.drawn_on is None and mask.size == stored == size:
                 raise DataError(
@@ -59,26 +67,28 @@ class MaskDecoder(ImageDecoder):
             if mask.size == stored and self.drawn_on != "upright":
                 return _turned(mask, size, orientation)
         if mask.size != size:
+            hidden = may_name_patient(image)
+            where, which = (place(), "") if hidden else (printable(image), f" {show(path)}")
             raise DataError(
-                f"{printable(image)}: the image is {size[1]} high and {size[0]} wide, but its mask "
-                f"{show(path)} is {mask.size[1]} by {mask.size[0]}, so they would not line up. Mend "
+                f"{where}: the image is {size[1]} high and {size[0]} wide, but its mask"
+                f"{which} is {mask.size[1]} by {mask.size[0]}, so they would not line up. Mend "
                 'the files, or pass on_error="skip" to the Loader.'
             )
         return mask
 
-    def _header(self, path: str) -> tuple[Size, int]:
+    def _header(self, path: str, place: Callable[[], str]) -> tuple[Size, int]:
         def read() -> tuple[Size, int]:
             with self.open_item(path) as stream:
                 return read_header(stream, self.page)
 
-        return self.guarded(path, str, read)
+        return self.guarded(path, place, read)
 
     def _error_for(self, place: str, item: Any, error: Exception) -> DataError:
         problem, other_mode, _ = str(error).partition(
             "Pass mode="
         )  # That would be the images' too.
         error = DataError(problem + NO_IDS) if other_mode else error
-        return super()._error_for(printable(item), item, error)
+        return super()._error_for(place if may_name_patient(item) else printable(item), item, error)
 
 
 def _turned(mask: Any, size: Size, orientation: int) -> Any:
