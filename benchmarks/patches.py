@@ -14,7 +14,7 @@ import torch
 import packhorse as ph
 from benchmarks.harness import Contender, bar, in_a_process, race, when_told
 
-SCANS, SHAPE, SPACING = 6, (256, 256, 120), (1.5, 1.5, 2.5)
+SCANS, SHAPE, SPACING = 4, (256, 256, 120), (1.5, 1.5, 2.5)
 SIDE, COUNT, BATCH, WINDOW = 96, 48, 2, (-160, 240)
 KEYS = ("image", "mask")
 OURS, BARE = "Packhorse", "Bare slicing of a memory map"
@@ -91,7 +91,8 @@ def torchio(subjects, workers):
 
     sampler = tio.LabelSampler(SIDE, "mask", {0: 4, 1: 1, 2: 1})
     queue = tio.Queue(subjects, 2 * COUNT, COUNT, sampler, num_workers=workers)
-    return sum(len(batch["mask"]["data"].long()) for batch in tio.SubjectsLoader(queue, BATCH))
+    loader = tio.SubjectsLoader(queue, batch_size=BATCH)
+    return sum(len(batch["mask"]["data"].long()) for batch in loader)
 
 
 def in_memory(scans):

@@ -8,7 +8,6 @@ import numpy as np
 from packhorse.errors import DataError
 from packhorse.plan.keys import derive, words
 from packhorse.scans.pieces import OpenScan, PieceOptions, ScanPieces
-from packhorse.scans.planes import copy_box
 from packhorse.scans.reader import ScanReader
 from packhorse.scans.volume import Volume
 from packhorse.sources.blocks import BlockCache
@@ -147,8 +146,7 @@ class Patches(ScanPieces):
             if voxels.shape != self.size:
                 out.fill(self._options.fill_of(name, volume.is_mask))
                 out = out[*map(slice, voxels.shape)]
-            copy_box(voxels, out)
-            channel.to_real(out)
+            channel.copy_real(voxels, out)
 
 
 def _draw_voxels(masks: list[Volume], drawn: Ints) -> Ints:

@@ -37,14 +37,32 @@ class VolumeChannel:
         layout = layout_of(self.voxels[0], self.slope, self.intercept)
         return layout if len(self.voxels) == 1 else (None, *layout[1:])
 
+    @property
+    def _is_exact(self) -> bool:
+        """Whether the slope is a power of two, which needs no wider type than float32."""
+        return math.frexp(self.slope)[0] == 0.5
+
     def to_real(self, copied: Array) -> None:
         """Scale, in place, float32 values that were copied from here."""
         if self.slope != 1:
-            exact = math.frexp(self.slope)[0] == 0.5  # A power of two needs no wider type.
-            kind = np.float32 if exact else np.float64
+            kind = np.float32 if self._is_exact else np.float64
             np.multiply(copied, self.slope, copied, dtype=kind, casting="same_kind")
         if self.intercept:
             copied += self.intercept
+
+    def copy_real(self, box: Array, target: Array) -> None:
+        """Copy a box of these voxels, in real units, into a target of float32 or int64."""
+        if box.itemsize >= target.itemsize or box.strides[2] == box.itemsize:
+            copy_box(box, target)
+            return self.to_real(target)
+        # Turning scatters the writes, so it is done in the narrow type, which the cache can hold.
+        copy_box(box, turned := np.empty(box.shape, box.dtype))
+        if self.slope == 1 or not self._is_exact:
+            np.copyto(target, turned, "unsafe")
+            return self.to_real(target)
+        np.multiply(turned, np.float32(self.slope), target)
+        if self.intercept:
+            target += self.intercept
 
     def real(self) -> Array:
         """Copy the voxels to float32 in real units, in the order in which they lie in memory."""
