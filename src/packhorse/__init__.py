@@ -22,6 +22,7 @@ from packhorse.errors import (
 if TYPE_CHECKING:
     from packhorse import testing
     from packhorse.api.assembly import Assembler
+    from packhorse.api.concat import concat
     from packhorse.api.dataset import Dataset, Stream
     from packhorse.api.dicom_series import dicom_series
     from packhorse.api.inputs import (
@@ -98,6 +99,7 @@ __all__ = [
     "audit_loader",
     "class_weights",
     "dicom_series",
+    "concat",
     "from_dataset",
     "from_dict",
     "from_generator",
@@ -141,6 +143,7 @@ _HOMES = {
     "audit": "auditing.audit",
     "audit_loader": "auditing.loader_audit",
     "class_weights": "fitted.classes",
+    "concat": "api.concat",
     "from_dataset": "api.inputs",
     "dicom_series": "api.dicom_series",
     "from_dict": "api.inputs",

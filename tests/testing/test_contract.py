@@ -66,6 +66,12 @@ SOURCES = {
     },
     "volumes": lambda folder: pairs(folder, (3, 5, 2, 4), (2, 3), columns={"age": range(4)})[0],
     "volumes cached": lambda folder: pairs(folder, (3, 5, 2), (2, 3), spacing=2)[0].cache(),
+    "concat": lambda folder: ph.concat(
+        [ph.read(write_jsonl(folder / "a.jsonl", ROWS[:11])), parquet_file(folder)]
+    ),
+    "concat documents": lambda folder: ph.concat(
+        [documents([3, 0, 17, 1]), documents([5, 1, 9, 2] * 3).save(folder / "s")]
+    ),
     "from_tokens": lambda _: documents([3, 0, 17, 1, 1, 8, 2, 0, 30, 5, 5, 4]),
     "from_dataset dicts": lambda _: ph.from_dataset(
         [{"input_ids": [n] * (n % 7), "n": n} for n in range(15)]
@@ -150,7 +156,7 @@ def test_whole_pipelines_find_a_remix_that_repeats_rows(monkeypatch, tmp_path):
 def test_every_operator_and_source_is_in_the_suite():
     methods = {name for name, _ in inspect.getmembers(ph.Dataset, inspect.isfunction)}
     methods -= {"origin", "to_arrow", "to_datasets", "to_pandas"}  # These end the pipeline.
-    assert {name for name in methods if not name.startswith("_")} == set(OPERATORS)
+    assert {name for name in methods if not name.startswith("_")} | {"concat"} == set(OPERATORS)
     makers = [name for name in ph.__all__ if inspect.isfunction(getattr(ph, name))]
     makers = [name for name in makers if getattr(ph, name).__annotations__["return"] is ph.Dataset]
     assert set(makers) == {name.split()[0] for name in SOURCES}

@@ -13,11 +13,24 @@ from packhorse.errors import PipelineError
 from packhorse.fitted.base import Fitted, not_applicable
 from packhorse.fitted.classes import Classes
 from packhorse.messages import listing, show
+from packhorse.sources.class_steps import StackIds
+from packhorse.sources.schema import Role
 from packhorse.sources.selected import Projected
 from packhorse.sources.steps import Derived, Step
 from packhorse.sources.table_steps import Fill, Stack
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS
+
+_STATISTICS = (
+    "mean",
+    "average",
+    "median",
+    "mode",
+    "most_frequent",
+    "ffill",
+    "bfill",
+    "interpolate",
+)
 
 
 class ColumnOperators(Chain):
@@ -84,6 +97,8 @@ class ColumnOperators(Chain):
     def stack(self, columns: str | Iterable[str], into: str = "features") -> Self:
         """Replace columns of numbers with one float32 vector a row, in the order given.
 
+        If all of them hold the ids of ``ph.Classes``, the vector is int64, as an embedding takes it.
+
         >>> import packhorse as ph
         >>> ph.from_dict({"a": [1], "b": [2.5], "y": [0]}).stack(["a", "b"])[0]
         {'features': array([1. , 2.5], dtype=float32), 'y': 0}
@@ -92,12 +107,18 @@ class ColumnOperators(Chain):
         names, (into,) = self._check_columns(columns), checks.names("into", [into])
         if into in self.column_names and into not in names:
             raise PipelineError(f"There is a column {show(into)} already. Name another with into=.")
-        return self._derive(Stack(tuple(names), into))
+        fields = [self._pipeline.source.schema[name] for name in names]
+        ids = all(
+            each.role is Role.CLASS and each.is_scalar and np.issubdtype(each.dtype, np.integer)
+            for each in fields
+        )
+        return self._derive((StackIds if ids else Stack)(tuple(names), into))
 
     def fill_missing(self, value: float | str | Mapping[str, float | str]) -> Self:
         """Put a value where one is missing: ``{column: value}``, or one value for all columns.
 
-        A number fills only columns of numbers, and a text only the others.
+        A number fills only columns of numbers, and a text only the others. For the training split's
+        means, pass ``ph.Standardizer.fit(train, columns).mean``. A word such as "mean" is refused.
 
         >>> import packhorse as ph
         >>> ph.from_dict({"x": [1.5, None]}).fill_missing(0)["x"].tolist()
@@ -109,7 +130,17 @@ class ColumnOperators(Chain):
         else:
             values = {name: value for name in self.column_names if name != TOKENS}
         for name in self._check_columns(values):
-            each = values[name].item() if isinstance(values[name], np.generic) else values[name]
+            each = values[name]
+            each = (
+                each.item() if isinstance(each, np.generic | np.ndarray) and not each.ndim else each
+            )
+            if isinstance(each, str) and each.lower() in _STATISTICS:
+                raise PipelineError(
+                    f"fill_missing({show(each)}) would write that word. What is computed must come "
+                    "from the training split alone, and be the same for every split: pass "
+                    "ph.Standardizer.fit(train, columns).mean, or your own {column: value}. For the "
+                    f"word itself, write .map(lambda text: text or {show(each)}, column=name)."
+                )
             if not isinstance(each, Real | str):
                 raise PipelineError(f"A gap is filled with a number or a text, found {show(each)}.")
             values[name] = each

@@ -21,6 +21,7 @@ from packhorse.api.export import (
     save_source,
 )
 from packhorse.api.images import ImageOperators
+from packhorse.api.joining import JoinOperators
 from packhorse.api.orders import OrderOperators
 from packhorse.api.stream import StreamOperators
 from packhorse.api.volume_operators import VolumeOperators, with_shapes
@@ -48,6 +49,7 @@ from packhorse.workers.runner import Workers
 
 
 class Dataset(
+    JoinOperators,
     CleaningOperators,
     ImageOperators,
     ExportOperators,

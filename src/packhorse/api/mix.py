@@ -1,7 +1,7 @@
 """Mixtures of datasets and of streams."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from numbers import Real
 from typing import Any, Literal
@@ -14,6 +14,7 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.keys import derive
 from packhorse.plan.mix import Phases, PhaseWeights, ramp_weights, whole_weights
 from packhorse.plan.order import AppliedShuffle, Shuffle
+from packhorse.sources.base import Source
 from packhorse.sources.schema import LABELS
 from packhorse.store.metadata import DatasetMetadata, TokenColumn, Vocabulary
 from packhorse.streams import budget, build
@@ -72,7 +73,8 @@ def mix(
     endless = [flows[name].endless for name, weight in phases[-1][1].items() if weight]
     if stop in ("first", "all") and (all if stop == "first" else any)(endless):
         raise PipelineError('A source that has no end never runs out. Pass stop="never".')
-    about = _merge_metadata(flows)
+    abouts = {name: flow.about for name, flow in flows.items()}
+    about = merge_metadata(abouts, {name: flow.datasets for name, flow in flows.items()})
     mixed = MixtureFlow(flows, phases, by == "tokens", end, order.seed, about, limits, assumed)
     budget.check_limits(mixed)
     budget.check_repeats(mixed)
@@ -195,15 +197,19 @@ def _merge_token_columns(abouts: Mapping[str, DatasetMetadata]) -> dict[str, Tok
     return merged
 
 
-def _splitting_of(flow: Flow) -> str | None:
+def _splitting_of(datasets: Iterable[Source]) -> str | None:
     from packhorse.text.resolve import splitting_in
 
-    return next(filter(None, map(splitting_in, flow.datasets)), None)
+    return next(filter(None, map(splitting_in, datasets)), None)
 
 
-def _merge_metadata(flows: Mapping[str, Flow]) -> DatasetMetadata:
-    """Return the metadata that holds for all sources, and refuse ids that mean different things."""
-    abouts = {name: flow.about for name, flow in flows.items()}
+def merge_metadata(
+    abouts: Mapping[str, DatasetMetadata], datasets: Mapping[str, Iterable[Source]]
+) -> DatasetMetadata:
+    """Return the metadata that holds for all sources, and refuse ids that mean different things.
+
+    ``datasets`` has the Datasets beneath each source.
+    """
     known = {
         k: about.vocabulary for k, about in abouts.items() if about.vocabulary.size is not None
     }
@@ -222,8 +228,8 @@ def _merge_metadata(flows: Mapping[str, Flow]) -> DatasetMetadata:
         )
     split = {
         splitting: name
-        for name, flow in flows.items()
-        for splitting in [flow.about.vocabulary.splitting or _splitting_of(flow)]
+        for name, about in abouts.items()
+        for splitting in [about.vocabulary.splitting or _splitting_of(datasets[name])]
         if splitting
     }
     if len(split) > 1:
@@ -263,10 +269,10 @@ def _merge_metadata(flows: Mapping[str, Flow]) -> DatasetMetadata:
                 if together.setdefault(column, value) != value:
                     raise PipelineError(
                         f"Column {show(column)} must have the same {what} in every source, and does "
-                        f"not in {show(name)}."
+                        f"not in {show(name)}. Read them all with the same {what}=."
                     )
     return DatasetMetadata(
-        printable(f"a mixture of {', '.join(flows)}"),
+        printable(f"a mixture of {', '.join(abouts)}"),
         _merge_vocabularies([*known.values()] or [next(iter(abouts.values())).vocabulary], ends),
         next(iter(abouts.values())).origin_unit,
         classes=classes,

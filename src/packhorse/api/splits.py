@@ -7,10 +7,15 @@ from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
+import pyarrow.compute as pc
 
 from packhorse.errors import DataError, PipelineError
+from packhorse.loader.row_numbers import check_lined_up
 from packhorse.messages import count, show
 from packhorse.passes import column_passes
+from packhorse.passes.key_columns import as_keys, first_true, key_column
+from packhorse.passes.times import as_times
+from packhorse.pipeline import Pipeline
 from packhorse.plan import split
 from packhorse.plan.per_class import PerClass
 from packhorse.plan.sample import Sample
@@ -87,6 +92,41 @@ def split_rows(
     else:
         parts = split.at_random(len(source), wanted, seed)
     return _check_none_empty(parts, shares, units)
+
+
+def split_by_time(
+    source: Source, shares: dict[str, Fraction], order: Any, format: str | None, group: Keys
+) -> Ints:
+    """Return the number of each row's part, such that every time in a part is before the next's."""
+    where = f"column {show(order)}" if isinstance(order, str) else "order="
+    if isinstance(order, str):
+        values = key_column(source, order)
+    else:
+        check_lined_up("order=", order, Pipeline(source), len(source))
+        values = as_keys(np.asarray(order), where, source.provenance.place)
+
+    def place(row: int) -> str:
+        return f"{source.provenance.place(row)}, {where}"
+
+    if (row := first_true(values.is_null())) is not None:
+        raise DataError(
+            f"{place(row)}: expected a time, found a missing value. Leave such rows out with "
+            ".drop_missing(), or fill it in with .fill_missing()."
+        )
+    if not len(source):
+        return _check_none_empty(np.empty(0, np.int64), shares, "0 rows")
+    ranks = pc.rank(as_times(values, format, place), tiebreaker="dense").to_numpy().astype(int) - 1
+    parts = split.in_order(ranks, list(shares.values()))
+    if group is not None:
+        groups, names = column_passes.classes_of(source, "group", group)
+        first = np.unique(groups, return_index=True)[1][groups]
+        if (apart := np.flatnonzero(parts != parts[first])).size:
+            raise DataError(
+                f"{place(int(apart[0]))}: its group {show(names[groups[apart[0]]])} also has "
+                f"{source.provenance.place(int(first[apart[0]]))}, whose time is in another part. "
+                "Give order= one time for all rows of a group, such as its first, or leave out group=."
+            )
+    return _check_none_empty(parts, shares, count(int(ranks.max()) + 1, "distinct time"))
 
 
 def split_windows(

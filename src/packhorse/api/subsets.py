@@ -11,6 +11,7 @@ from packhorse.api import leaks, splits
 from packhorse.api.arguments import seed_of
 from packhorse.api.chain import Chain
 from packhorse.api.splits import Keys
+from packhorse.errors import PipelineError
 from packhorse.loader.view import View
 from packhorse.passes import column_passes, row_passes
 from packhorse.passes.job import check_not_random
@@ -64,8 +65,16 @@ class SubsetOperators(Chain, View):
             order = splits.check_drawable(order.subset(rows))
         return self._with(source=Selected(source, rows), order=order)
 
-    def select(self, indices: Iterable[int]) -> Self:
-        """The rows with the given numbers, in that order. After a shuffle, of epoch 0."""
+    def select(self, indices: Iterable[int] | Iterable[bool]) -> Self:
+        """The rows with the given numbers, in that order, or those for which a mask is true.
+
+        A mask has one bool for each row. After a shuffle, both go by the order of epoch 0.
+
+        >>> import packhorse as ph
+        >>> data = ph.from_dict({"x": [5, 1, 7]})
+        >>> data.select(data["x"] > 4)["x"].tolist()
+        [5, 7]
+        """
         self._check_place("select(indices)", after_windows=True, after_sample=False)
         if isinstance(indices, range):
             self._positions([*indices[:1], *indices[-1:]])
@@ -106,6 +115,8 @@ class SubsetOperators(Chain, View):
         stratify: Keys = None,
         group: Keys = None,
         stable: bool = False,
+        order: Keys = None,
+        format: str | None = None,
     ) -> dict[str, Self]:
         """Disjoint parts that together hold every row, each in the order that the rows had.
 
@@ -114,6 +125,10 @@ class SubsetOperators(Chain, View):
         else on its own values, so adding data moves no row. Slices and patches are grouped by scan,
         unless ``group`` is given.
 
+        With ``order``, a column of times or numbers, the first part has the earliest rows and the last
+        the latest. Equal times stay in one part. Text is read as dates, by a ``format`` such as
+        "%d/%m/%Y" if the rows don't show which is the day.
+
         >>> import packhorse as ph
         >>> parts = ph.from_dict({"x": range(200)}).split({"train": 0.7, "val": 0.15, "test": 0.15})
         >>> {name: len(part) for name, part in parts.items()}
@@ -121,7 +136,20 @@ class SubsetOperators(Chain, View):
         """
         self._check_place("split(shares)", after_windows=True, after_sample=False)
         wanted = splits.fractions_of(shares, len(self))
-        parts = self._parts(wanted, seed, stratify, group, stable)
+        if order is None and format is not None:
+            raise PipelineError(
+                "format= says how times are written. Name their column with order=."
+            )
+        if order is None:
+            parts = self._parts(wanted, seed, stratify, group, stable)
+        elif stratify is not None or stable or self._pipeline.windows is not None:
+            raise PipelineError(
+                "With order=, time alone decides a row's part. Leave out stratify= and stable=, and "
+                "split before any .windows()."
+            )
+        else:
+            groups = self._groups(group, False)
+            parts = splits.split_by_time(self._as_shown(), wanted, order, format, groups)
         return {name: self._part(parts == number, name) for number, name in enumerate(wanted)}
 
     def folds(
@@ -156,16 +184,19 @@ class SubsetOperators(Chain, View):
     ) -> Ints:
         """Return the part of each row, in the order in which the rows are shown."""
         pipeline = self._pipeline
-        seed = seed_of(seed)
-        if group is None and (groups := pipeline.source.provenance.root.groups(stable)) is not None:
-            group = groups(self._as_shown().provenance.numbers(np.arange(len(self))))
-        elif group is None and pipeline.source.info.about.group is not None:
-            group = pipeline.source.info.about.group
+        seed, group = seed_of(seed), self._groups(group, stable)
         if pipeline.windows is None:
             return splits.split_rows(self._as_shown(), shares, seed, stratify, group, stable)
         given = stratify is not None or group is not None or stable
         parts = splits.split_windows(pipeline.source, pipeline.windows, shares, given)
         return parts[self._rows_at(np.arange(len(parts)))]
+
+    def _groups(self, given: Keys, stable: bool) -> Keys:
+        """Return the keys of the rows that a split keeps together: those given, or the data's own."""
+        source = self._pipeline.source
+        if given is None and (groups := source.provenance.root.groups(stable)) is not None:
+            return groups(self._as_shown().provenance.numbers(np.arange(len(self))))
+        return source.info.about.group if given is None else given
 
     def _part(self, chosen: Any, name: str) -> Self:
         return self._subset(np.flatnonzero(chosen))._with(split=name)

@@ -17,7 +17,6 @@ from packhorse.messages import printable, show
 from packhorse.sources.base import Source
 
 PathLike = str | os.PathLike[str]
-VERSION = 1
 
 
 class Fitted(ABC):
@@ -28,6 +27,13 @@ class Fitted(ABC):
 
     format: ClassVar[str]
     saved: ClassVar[type[msgspec.Struct]]
+    newest: ClassVar[int] = 1
+    """The latest version of its file."""
+
+    @property
+    def _version(self) -> int:
+        """The earliest version that holds it, so that a release which would misread it refuses it."""
+        return 1
 
     @abstractmethod
     def _fields(self) -> dict[str, Any]:
@@ -44,7 +50,7 @@ class Fitted(ABC):
 
     def save(self, path: PathLike) -> None:
         """Write a JSON file, whole or not at all."""
-        contents = {"format": self.format, "version": VERSION, **self._fields()}
+        contents = {"format": self.format, "version": self._version, **self._fields()}
         target = Path(path).expanduser()
         unfinished = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
         try:
@@ -69,10 +75,10 @@ class Fitted(ABC):
                 contents = json.loads(file.read(size or limit.default))  # A pipe has no size.
             if not isinstance(contents, dict) or contents.get("format") != cls.format:
                 raise ValueError(f"it is not what {cls.__name__}.save() writes")
-            if not isinstance(contents.get("version"), int) or contents["version"] > VERSION:
+            if not isinstance(contents.get("version"), int) or contents["version"] > cls.newest:
                 raise ValueError(
                     f"it has format version {show(contents.get('version'))}, and this release "
-                    f"reads up to {VERSION}. Upgrade Packhorse"
+                    f"reads up to {cls.newest}. Upgrade Packhorse"
                 )
             return cls._from_fields(msgspec.convert(contents, cls.saved))
         except (OSError, ValueError, RecursionError, msgspec.MsgspecError, PackhorseError) as error:

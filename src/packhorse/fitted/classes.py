@@ -1,7 +1,7 @@
 """``ph.Classes`` and ``ph.class_weights``, which give class names their ids and their weights."""
 
-import unicodedata
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import msgspec
@@ -10,28 +10,41 @@ import numpy as np
 from packhorse.errors import DataError, PipelineError
 from packhorse.fitted.base import Fitted, rows_to_fit, rows_to_read
 from packhorse.fitted.numbering import Numbering, ids_unchecked, unfitted
-from packhorse.fitted.tags import tags_of
 from packhorse.loader.view import View
 from packhorse.messages import count, listing, show
-from packhorse.passes.column_passes import classes_of
+from packhorse.passes.column_passes import classes_of, read_columns
 from packhorse.sources.base import Source
+from packhorse.sources.class_steps import ToIds, ToMultiHot, flat_tags, plain_spelling
+from packhorse.sources.provenance import places
 from packhorse.sources.sampling import has_lists
 from packhorse.sources.steps import Derived
-from packhorse.sources.table_steps import ToIds
+from packhorse.util import checks
 from packhorse.util.arrays import Array
 
 Name = str | int | float | bool
 _MARKERS = ("NA", "N/A", "#N/A", "NaN", "nan", "NULL", "null")
 _FIT = "Fit ph.Classes on the training split, and .apply() it to each."
+UNKNOWN = "<unknown>"
 
 
-class _SavedClasses(msgspec.Struct):
+class _SavedColumn(msgspec.Struct):
     column: str
     names: list[str | int | float | bool]
+    unknown: str | int | float | bool | None = None
+    separator: str | None = None
+
+
+class _SavedClasses(_SavedColumn):
+    others: list[_SavedColumn] = []
 
 
 class Classes(Fitted):
-    """The classes of a column. A class's id is its place in ``names``.
+    """The classes of a column, or of several. A class's id is its place in ``names``.
+
+    ``names`` is a list, or a dict of lists by column. Applied, a name becomes an int64 id, and a list
+    of tags becomes a float32 vector with a 1 for each. So does text that has tags between a
+    ``separator``. Any other name is an error, unless ``unknown`` is the class that it counts as, or
+    is True for one more class, "<unknown>".
 
     >>> import packhorse as ph
     >>> pets = ph.from_dict({"label": ["dog", "cat", "dog"]})
@@ -42,39 +55,81 @@ class Classes(Fitted):
 
     format = "packhorse-classes"
     saved = _SavedClasses
+    newest = 2
 
-    def __init__(self, names: Iterable[Name], column: str = "label") -> None:
-        given = [] if isinstance(names, str) or not isinstance(names, Iterable) else list(names)
+    def __init__(
+        self,
+        names: Iterable[Name] | Mapping[str, Iterable[Name]],
+        column: str = "label",
+        *,
+        unknown: Name | None = None,
+        separator: str | None = None,
+    ) -> None:
+        self._others: list[Classes] = []
+        if isinstance(names, Mapping) and names and all(map(_is_list, names.values())):
+            (column, names), *others = names.items()
+            self._others = [Classes(v, k, unknown=unknown, separator=separator) for k, v in others]
+        given = list(names) if _is_list(names) else []
         given = [name.item() if isinstance(name, np.generic) else name for name in given]
+        self._unknown = UNKNOWN if unknown is True else None if unknown is False else unknown
+        if given and self._unknown is not None and self._unknown not in given:
+            given.append(self._unknown)
         if not given or not all(isinstance(name, Name) and name == name for name in given):
             raise PipelineError(f"Classes must be a list of names or numbers, found {show(names)}.")
-        self._ids = {name: number for number, name in enumerate(given)}
-        if len(self._ids) < len(given):
+        self._numbers = {name: number for number, name in enumerate(given)}
+        if len(self._numbers) < len(given):
             raise PipelineError(f"The names of classes must differ, found {listing(given)}.")
-        self.column = column
+        self.column, self._separator = column, _checked_separator(separator)
 
     @classmethod
-    def fit(cls, data: View, column: str = "label") -> Self:
-        """The classes that occur in a column, sorted: numbers by size, and text by code point.
+    def fit(
+        cls,
+        data: View,
+        column: str | Iterable[str] = "label",
+        *,
+        unknown: Name | None = None,
+        separator: str | None = None,
+    ) -> Self:
+        """The classes that occur in one column or several, sorted: numbers by size, text by code point.
 
-        For a column with a list of tags in each row, the result is for ``tokenize(classes=)``.
+        The class for the ``unknown`` comes last, unless it occurs. The tags of a column of lists are
+        for ``apply`` if they are of the whole row, and for ``tokenize(classes=)`` if of its words.
+
+        >>> import packhorse as ph
+        >>> films = ph.from_dict({"genres": ["war|drama", "comedy"]})
+        >>> films.apply(Classes.fit(films, "genres", separator="|"))["genres"].tolist()
+        [[0.0, 1.0, 1.0], [1.0, 0.0, 0.0]]
         """
-        source = rows_to_fit(data, "Classes.fit()", held_out=True)
-        if (known := source.info.about.classes.get(column)) is not None:
-            return cls(known, column)
-        listed = column in source.schema and len(source) and has_lists(source, column)
-        if listed and (tags := tags_of(source, column)):
-            return cls(tags, column)
-        names, whole = classes_of(source, "column", column)[1], data._pipeline.whole
-        _check_spelling(source, column, names)
-        own = Numbering.of(source, column, names, False)
-        own.check_against_files(source, _FIT)
-        held_out = (
-            whole is not None and data._pipeline.held_out and whole.info.calls == source.info.calls
-        )
-        if whole is not None and held_out and column in whole.schema.names:
-            own.check(classes_of(whole, "column", column)[1], "the data that was split", _FIT)
-        return cls(names, column)
+        source = rows_to_fit(data, "Classes.fit()", held_out=unknown is None or unknown is False)
+        columns, separator = checks.names("column", column), _checked_separator(separator)
+        names = {name: _names_to_fit(data, source, name, separator) for name in columns}
+        return cls(names, unknown=unknown, separator=separator)
+
+    @property
+    def _ids(self) -> dict[Name, int]:
+        if self._others:
+            raise PipelineError(
+                f"These are the classes of {listing(self.columns)}. Choose one column, as in "
+                f"classes[{show(self.column)}]."
+            )
+        return self._numbers
+
+    @property
+    def _each(self) -> "list[Classes]":
+        """The classes of each column by itself."""
+        first = copy.copy(self)
+        first._others = []
+        return [first, *self._others]
+
+    @property
+    def columns(self) -> list[str]:
+        """The columns that it has classes for. ``classes[column]`` gives those of one."""
+        return [each.column for each in self._each]
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        """The number of ids in each column, with the one for the unknown, as embeddings need it."""
+        return {each.column: len(each) for each in self._each}
 
     @property
     def names(self) -> list[Name]:
@@ -90,41 +145,122 @@ class Classes(Fitted):
     def __len__(self) -> int:
         return len(self._ids)
 
+    def __bool__(self) -> bool:
+        return True
+
     def __iter__(self) -> Iterator[Name]:
         return iter(self._ids)
 
-    def __getitem__(self, id: int) -> Name:
-        return self.names[id]
+    def __getitem__(self, key: int | str) -> Any:
+        """The name of an id, or the classes of a column."""
+        if not isinstance(key, str):
+            return self.names[key]
+        checks.has_column(key, self.columns, "For the id of a class, use .index(name).")
+        return self._each[self.columns.index(key)]
 
     def __repr__(self) -> str:
-        return f"<Classes of {show(self.column)}: {listing(self._ids, 10)}>"
+        each = (f"{show(one.column)}: {listing(one._ids, 10)}" for one in self._each)
+        return f"<Classes of {'; '.join(each)}>"
 
     def _applied(self, source: Source) -> Source:
-        known = source.info.about.classes.get(self.column)
-        if known is None:
-            applied = Derived(source, ToIds((self.column,), self._ids))
-            unfitted.choose(Numbering.of(source, self.column, self.names, False))
+        for each in self._each:
+            source = each._applied_to_column(source)
+        return source
+
+    def _applied_to_column(self, source: Source) -> Source:
+        column = self.column
+        if (known := source.info.about.classes.get(column)) is None:
+            step = ToIds((column,), self._ids, self._unknown)
+            if self._separator is not None or _has_tags(source, column):
+                step = ToMultiHot((column,), self._ids, self._unknown, self._separator)
+            applied = Derived(source, step)
+            unfitted.choose(Numbering.of(source, column, self.names, False))
             return applied
         if known != self.names:
             raise PipelineError(
-                f"Column {show(self.column)} holds the ids of other classes already. For a folder, "
+                f"Column {show(column)} holds the ids of other classes already. For a folder, "
                 "pass classes= to ph.read()."
             )
         return source
 
     def _fields(self) -> dict[str, Any]:
-        return {"column": self.column, "names": self.names}
+        others = [each._fields() for each in self._others] or None
+        more = {"unknown": self._unknown, "separator": self._separator, "others": others}
+        given = {name: value for name, value in more.items() if value is not None}
+        return {"column": self.column, "names": list(self._numbers), **given}
+
+    @property
+    def _version(self) -> int:
+        return 1 if len(self._fields()) == 2 else 2
 
     @classmethod
     def _from_fields(cls, fields: _SavedClasses) -> Self:
-        return cls(fields.names, fields.column)
+        first, *others = (
+            cls(each.names, each.column, unknown=each.unknown, separator=each.separator)
+            for each in (fields, *fields.others)
+        )
+        first._others = list(others)
+        return first
+
+
+def _is_list(names: Any) -> bool:
+    return isinstance(names, Iterable) and not isinstance(names, str)
+
+
+def _checked_separator(separator: Any) -> str | None:
+    if separator is not None and (not isinstance(separator, str) or not separator):
+        raise PipelineError(f'separator must be text such as "|", found {show(separator)}.')
+    return separator
+
+
+def _has_tags(source: Source, column: str) -> bool:
+    """Return whether a column holds lists. Only if its type is unknown is a row read for that."""
+    if (ndim := source.schema[column].ndim) is not None:
+        return ndim > 0
+    return column in source.schema and bool(len(source)) and has_lists(source, column)
+
+
+def _names_to_fit(data: View, source: Source, column: str, separator: str | None) -> list[Name]:
+    """Return the sorted classes of one column, unless related data would number them otherwise."""
+    if (known := source.info.about.classes.get(column)) is not None:
+        return known
+    whole = data._pipeline.whole
+    held_out = (
+        whole is not None and data._pipeline.held_out and whole.info.calls == source.info.calls
+    )
+    if separator is not None or _has_tags(source, column):
+        return _row_tags(source, column, separator)
+    names = classes_of(source, "column", column)[1]
+    _check_spelling(source, column, names)
+    own = Numbering.of(source, column, names, False)
+    own.check_against_files(source, _FIT)
+    if whole is not None and held_out and column in whole.schema.names:
+        own.check(classes_of(whole, "column", column)[1], "the data that was split", _FIT)
+    return names
+
+
+def _row_tags(source: Source, column: str, separator: str | None) -> list[Name]:
+    """Return the distinct tags of a column of lists, or of text with a separator."""
+    seen: set[Any] = set()
+    for rows, found in read_columns(source, [column], "Counting"):
+        place = places(source, rows)
+        tags, owners = flat_tags(column, found[column], separator, place)
+        if not set(map(type, tags)) <= {str, int} or "" in tags:
+            at = next(at for at, tag in enumerate(tags) if type(tag) not in (str, int) or tag == "")
+            raise DataError(
+                f"{place(int(owners[at]))}, column {show(column)}: a tag must be a name or a whole "
+                f"number, found {show(tags[at])}. Mend the row, or leave it out with .filter()."
+            )
+        seen.update(tags)
+    names = sorted(seen, key=lambda tag: (type(tag).__name__, tag))
+    _check_differ(source, column, names, False)
+    return names
 
 
 def _check_spelling(source: Source, column: str, names: list[Name]) -> None:
     """Refuse a class that may be a missing value, or another spelling of a class."""
     # Nobody makes a folder for what is missing.
     folders = source.provenance.root.folder is not None
-    named = "ph.read(path, classes=names)" if folders else f"ph.Classes(names, {show(column)})"
     if not folders and (marker := next((name for name in names if name in _MARKERS), None)):
         codes, present = classes_of(source, "column", column)
         if marker in present:
@@ -132,13 +268,16 @@ def _check_spelling(source: Source, column: str, names: list[Name]) -> None:
             raise DataError(
                 f"{place}, column {show(column)}: {show(marker)} may mark a missing value. If so, read "
                 f"the file with missing=[{show(marker)}], and .drop_missing(). If it is a class, list "
-                f"all classes in {named}."
+                f"all classes in ph.Classes(names, {show(column)})."
             )
+    _check_differ(source, column, names, folders)
+
+
+def _check_differ(source: Source, column: str, names: list[Name], folders: bool) -> None:
+    named = "ph.read(path, classes=names)" if folders else f"ph.Classes(names, {show(column)})"
     spellings: dict[str, Name] = {}
     for name in names:
-        plain = unicodedata.normalize("NFKC", str(name)).casefold().strip().rstrip(".")
-        # Single letters differ by case on purpose.
-        other = spellings.setdefault(plain if len(plain) > 1 else str(name).strip(), name)
+        other = spellings.setdefault(plain_spelling(name), name)
         if other is not name:
             raise DataError(
                 f"{source.info.label}, column {show(column)}: {show(other)} and {show(name)} differ "

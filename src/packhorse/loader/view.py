@@ -13,6 +13,7 @@ import numpy as np
 
 from packhorse.collate.packs import PACK_COLUMNS
 from packhorse.errors import NoLengthError, OutOfRangeError, PipelineError
+from packhorse.loader.row_numbers import chosen_rows
 from packhorse.loader.unit_counts import with_counter
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
@@ -91,7 +92,7 @@ class View(Loadable):
         return self._pipeline.source.provenance.origin(row)
 
     def __getitem__(self, key: Any) -> Any:
-        """A row for a number, a column for a name, and columns for a slice or a list of numbers."""
+        """A row for a number, a column for a name, and columns for a slice, numbers or a mask."""
         self._refuse_batches()
         if isinstance(key, str):
             checks.has_column(key, self.column_names)
@@ -125,8 +126,8 @@ class View(Loadable):
             )
 
     def _positions(self, indices: Any) -> Ints:
-        """Check row numbers and return them, with negative ones counted from the end."""
-        positions, total = checks.integers("The row numbers", indices), len(self)
+        """Return the row numbers of a list of them or a mask. Negative ones count from the end."""
+        positions = chosen_rows(indices, self._pipeline, total := len(self))
         outside = (positions < -total) | (positions >= total)
         if outside.any():
             raise OutOfRangeError(

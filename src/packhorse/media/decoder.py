@@ -17,6 +17,7 @@ from packhorse.io.file import File, exists, find, open_local
 from packhorse.io.file_digests import digest_contents
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
+from packhorse.sources.beside import home_of
 from packhorse.sources.columns import Column, Columns, values_of
 from packhorse.sources.steps import Step, StepRows
 from packhorse.sources.visit import Visit, spread
@@ -122,7 +123,8 @@ class Decoder(Step):
         """Return each row's bytes, full path or value as it is, with the columns that are consulted."""
         items = list(map(_content, values_of(self.inputs[0], columns[self.inputs[0]])))
         if any(isinstance(item, str) for item in items):
-            folders = [self.root] * len(items) if self.root else folders_of(source, rows)
+            home = home_of(source, rows, self.inputs[0])
+            folders = [self.root] * len(items) if self.root else folders_of(*home)
             folders += folders[-1:] * (len(items) - len(folders))
             items = [
                 path_in(folder, item) if isinstance(item, str) else item

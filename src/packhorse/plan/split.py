@@ -42,6 +42,21 @@ def at_random(rows: int, shares: Sequence[Fraction], seed: int) -> Ints:
     return parts
 
 
+def in_order(ranks: Ints, shares: Sequence[Fraction]) -> Ints:
+    """Return each row's part, given the rank of its time among the distinct times.
+
+    Each cut falls between two times, as near its due as leaves a time for every part.
+
+    >>> in_order(np.array([2, 0, 1, 1, 1, 0]), [Fraction(1, 2), Fraction(1, 2)]).tolist()
+    [1, 0, 1, 1, 1, 0]
+    """
+    before, cuts = offsets_of(np.bincount(ranks)), [0]
+    for number, due in enumerate(accumulate(apportion(len(ranks), shares)[:-1])):
+        latest = len(before) - len(shares) + number
+        cuts.append(max(cuts[-1] + 1, min(int(np.abs(before - due).argmin()), latest)))
+    return np.searchsorted(cuts[1:], ranks, side="right")
+
+
 def stratified(classes: Ints, shares: Sequence[Fraction], seed: int) -> Ints:
     """Return each row's part, at random, with each class shared out within one row of its due."""
     key = derive(seed, "split", len(classes))

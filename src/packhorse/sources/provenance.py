@@ -79,7 +79,7 @@ class Provenance(ABC):
         )
         if file is None or not 0 <= file < len(names):  # The names may be damaged.
             return None
-        name, unit = printable(names[file]), self.root.info.about.origin_unit
+        name, unit = printable(names[file]), self.root.unit_of(file)
         return name if unit == "file" else f"{name}, {unit} {table[LINE][row].as_py():,}"
 
     def place(self, row: int) -> str:

@@ -78,6 +78,10 @@ class Root(Source, Provenance):
         """Whether an earlier release made the same rows with other values, such as a chat's labels."""
         return False
 
+    def unit_of(self, file: int) -> str:
+        """Return what a row is in one of the files: a "line", a "row", or the whole "file"."""
+        return self.info.about.origin_unit
+
     def name_of(self, number: int) -> str:
         """Name a row that came from no line of a file, for an error message."""
         return f"Row {number:,}"

@@ -1,9 +1,7 @@
-"""The steps that make a table fit for a model: filling gaps, class ids, scaling and stacking."""
+"""The steps that make a table fit for a model: filling gaps, scaling and stacking."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import repeat
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,15 +17,10 @@ from packhorse.sources.columns import (
     UntypedNumbers,
     blank_in,
     missing_in,
-    plain_values,
 )
-from packhorse.sources.schema import Field, Role
+from packhorse.sources.schema import Field
 from packhorse.sources.steps import Place, Step, StepRows
 from packhorse.util.arrays import Array, Ragged, is_array
-
-if TYPE_CHECKING:
-    from packhorse.store.metadata import DatasetMetadata
-
 
 _EXACT = 2**24
 """Above this, float32 has one value for several whole numbers."""
@@ -255,42 +248,3 @@ class Scale(Step):
 
     def describe(self) -> str:
         return "standardized"
-
-
-@dataclass(frozen=True, eq=False)
-class ToIds(Step):
-    """The step that replaces each class name with its id."""
-
-    inputs: tuple[str]
-    ids: Mapping[Any, int]
-
-    decodes = True
-
-    def __call__(self, columns: Columns, rows: StepRows) -> Columns:
-        ((name, column),) = columns.items()
-        rows.source.info.about.check_as_written(name)
-        names = plain_values(column)
-        try:
-            ids = np.fromiter(map(self.ids.get, names, repeat(-1)), np.int64, len(names))
-        except TypeError:
-            ids = np.array([-isinstance(each, list | dict) for each in names])
-        if ids.min() < 0:
-            row = int(ids.argmin())
-            raise DataError(
-                f"{rows.place(row)}, column {show(name)}: expected one of the classes "
-                f"{listing(self.ids, 10)}, found {show(names[row])}. Mend or leave out the row, or "
-                "name all classes in ph.Classes(names)."
-            )
-        return {name: UntypedNumbers(ids)}
-
-    def about(self, about: "DatasetMetadata") -> "DatasetMetadata":
-        return about.changed(classes=about.classes | {self.inputs[0]: list(self.ids)})
-
-    def output(self, given: Field) -> Field:
-        return Field(given.name, Role.CLASS, np.dtype(np.int64), 0)
-
-    def key(self, source: Source) -> object:
-        return "ToIds", repr({"inputs": self.inputs, "ids": self.ids})
-
-    def describe(self) -> str:
-        return "turned into class ids"

@@ -14,11 +14,13 @@ from typing import Any
 import numpy as np
 import tokenizers
 
+from packhorse.api.concat import concat
 from packhorse.api.dataset import Dataset
 from packhorse.errors import require
 from packhorse.fitted.classes import Classes
 from packhorse.loader.loader import Loader
 from packhorse.plan.blocks import BlockShuffle
+from packhorse.sources.schema import Role
 from packhorse.testing import reference
 from packhorse.testing.values import expect
 from packhorse.util.arrays import IGNORE, TOKENS
@@ -80,6 +82,8 @@ class Case:
 
 
 def _select(case: Case) -> None:
+    if case.choose(False, True):
+        return _select_by_mask(case)
     indices = [case.number(0, len(case.rows) - 1) for _ in range(case.number(1, 12))]
     case.keep_rows(case.data.select(indices), [case.rows[index] for index in indices])
 
@@ -92,6 +96,52 @@ def _take(case: Case) -> None:
 def _skip(case: Case) -> None:
     n = case.number(0, len(case.rows) - 1)
     case.keep_rows(case.data.skip(n), case.rows[n:])
+
+
+def _select_by_mask(case: Case) -> None:
+    mask = [case.choose(False, True) for _ in case.rows[:-1]] + [True]
+    case.keep_rows(case.data.select(mask), list(compress(case.rows, mask)))
+
+
+def _with_numbers(case: Case) -> str | None:
+    """Add a column with a number for each row as it is shown, and give its name."""
+    if not isinstance(case.rows[0], dict) or "sample" in case.steps:
+        return None
+    name, numbers = f"number_{len(case.steps)}", [case.number(0, 3) for _ in case.rows]
+    beneath = np.argsort(case.data._rows_at(np.arange(len(numbers))))
+    case.data = case.data.add_column(name, numbers)
+    case.rows = [row | {name: number} for row, number in zip(case.rows, numbers, strict=True)]
+    case.unshuffled = [case.rows[at] for at in beneath]
+    return name
+
+
+def _add_column(case: Case) -> None:
+    _with_numbers(case)
+
+
+def _join(case: Case) -> None:
+    if name := _with_numbers(case):
+        table = {name: ["3", "1", "0", "2"], f"{name}_twice": [6, 2, 0, 4]}
+        data = case.data.join(table, on=name)
+        case.change_rows(data, lambda row: row | {f"{name}_twice": 2 * row[name]})
+
+
+def _sort(case: Case) -> None:
+    if not case.data._pipeline.order.shuffled and (name := _with_numbers(case)):
+        falls = case.choose(False, True)
+        rows = sorted(case.rows, key=lambda row: row[name], reverse=falls)
+        case.keep_rows(case.data.sort(name, descending=falls), rows)
+
+
+def _concat(case: Case) -> None:
+    """Follow the rows with a mapped copy of some. Scans are concatenated only as they are."""
+    if not case.data._pipeline.order.shuffled:
+        n, scans = (
+            case.number(1, len(case.rows)),
+            case.data._pipeline.source.schema.having(Role.VOLUME),
+        )
+        again = case.data.take(n) if scans else case.data.take(n).map(lambda row: row)
+        case.keep_rows(concat([case.data, again]), case.rows + case.rows[:n])
 
 
 def _select_columns(case: Case) -> None:
@@ -449,6 +499,10 @@ def count_rows(rows: list[Any]) -> Counter[Any]:
 
 ROW_OPERATORS: dict[str, Callable[[Case], None]] = {
     "select": _select,
+    "add_column": _add_column,
+    "join": _join,
+    "sort": _sort,
+    "concat": _concat,
     "take": _take,
     "skip": _skip,
     "shuffle": _shuffle,

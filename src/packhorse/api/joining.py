@@ -1,0 +1,232 @@
+"""Operators that add columns to rows, by a key or by position, and that sort rows."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from packhorse.api.subsets import SubsetOperators
+from packhorse.errors import PipelineError
+from packhorse.loader.row_numbers import check_lined_up, is_series
+from packhorse.messages import listing, show
+from packhorse.passes.job import check_not_random
+from packhorse.passes.key_columns import key_column
+from packhorse.passes.matching import MATCHES, JoinSide, Matcher
+from packhorse.passes.times import as_times, looks_like_dates
+from packhorse.sources.base import Source
+from packhorse.sources.beside import Beside, WithGaps
+from packhorse.sources.memory import from_columns
+from packhorse.sources.schema import Role
+from packhorse.sources.selected import Projected, Selected
+from packhorse.util import checks
+from packhorse.util.arrays import TOKENS
+
+
+class JoinOperators(SubsetOperators):
+    """The operators that pair a Dataset's rows with other values, or sort them. They copy no media."""
+
+    def join(
+        self,
+        table: Any,
+        on: str | Iterable[str] | Mapping[str, str],
+        *,
+        columns: str | Iterable[str] | Mapping[str, str] | None = None,
+        match: Literal["exact", "path", "name", "stem"] = "exact",
+        ignore_zeros: bool = False,
+        missing: Literal["error", "drop", "keep"] = "error",
+        repeated: Literal["error", "first", "last"] = "error",
+    ) -> Self:
+        """The same rows in the same order, each with the columns of the table's row that has its key.
+
+        ``table`` is a Dataset, a path, or anything that ``ph.from_dict`` takes. ``on`` names one key
+        column or several, or is a dict from this data's names to the table's. ``columns`` chooses
+        among the table's other columns, and as ``{"old": "new"}`` renames them.
+
+        A column of images, sound or scans stands for its paths, and one of class ids for its names.
+        ``match`` compares keys as files: by as much of the "path" as both have, by the "name", or by
+        the "stem" without its ending. The number 7 matches "7", and with ``ignore_zeros`` also "007".
+
+        A row whose key the table lacks is an error, unless ``missing`` is "drop", or "keep" to give it
+        None. So is a key that the table has twice, unless ``repeated`` is "first" or "last".
+
+        >>> import packhorse as ph
+        >>> files = ph.from_dict({"file": ["b.png", "a.png"]})
+        >>> files.join({"id": ["a", "b"], "age": [30, 41]}, on={"file": "id"}, match="stem")[0]
+        {'file': 'b.png', 'age': 41}
+        """
+        self._check_place("join(table, on)")
+        checks.one_of("match", match, MATCHES)
+        checks.one_of("missing", missing, ("error", "drop", "keep"))
+        checks.one_of("repeated", repeated, ("error", "first", "last"))
+        source, other, keys = self._pipeline.source, _table_source(table), _name_pairs("on", on)
+        for side, names, whose in ((source, keys, "data"), (other, keys.values(), "table")):
+            for name in names:
+                remedy = (
+                    f'Those are the {whose}\'s. For two names, pass on={{"data\'s": "table\'s"}}.'
+                )
+                checks.has_column(name, side.schema.names, remedy)
+        added = _added_columns(other, columns, keys)
+        self._check_new(added, 'Choose or rename the table\'s, as in columns={"old": "new"}.')
+        sides = JoinSide.of(source, list(keys)), JoinSide.of(other, list(keys.values()))
+        rows = Matcher(*sides, match, bool(ignore_zeros)).rows(missing, repeated)
+        more, found = Projected(other, added), rows >= 0
+        if found.all():
+            return self._beside(Selected(more, rows))
+        if missing == "drop":
+            return self._keep(np.flatnonzero(found))._beside(Selected(more, rows[found]))
+        if needed := more.schema.having(Role.TOKENS, Role.IMAGE, Role.MASK, Role.BOXES, Role.SOUND):
+            raise PipelineError(
+                f'missing="keep" would leave rows without {listing(needed)}, of which no batch can '
+                'be made. Pass missing="drop", or leave that out with columns=.'
+            )
+        return self._beside(WithGaps(more, rows))
+
+    def add_column(self, name: str, values: Any) -> Self:
+        """The same rows with one more column, whose values are in the order that the rows show.
+
+        ``values`` is a list, an array, a tensor, or a column of pandas or Arrow. After a shuffle, the
+        order is that of epoch 0, and each value stays with its row in later epochs. A pandas Series
+        whose index may stand for other rows is refused.
+
+        >>> import packhorse as ph
+        >>> ph.from_dict({"x": [1, 2]}).add_column("name", ["a", "b"])[1]
+        {'x': 2, 'name': 'b'}
+        """
+        self._check_place("add_column(name, values)", after_sample=False)
+        self._check_new(checks.names("name", [name]), "Leave it out first, with .remove_columns().")
+        if isinstance(values, Mapping):
+            raise PipelineError(
+                "A dict has keys, so pair it with the rows by those: "
+                f'.join({{"id": list(values), {show(name)}: list(values.values())}}, on="id").'
+            )
+        more = from_columns(
+            values.to_frame(name).reset_index(drop=True) if is_series(values) else {name: values}
+        )
+        check_lined_up(f"Column {show(name)}", values, self._pipeline, len(self))
+        if self._pipeline.order.shuffled:
+            more = Selected(more, np.argsort(self._rows_at(np.arange(len(self)))))
+        return self._beside(more)
+
+    def sort(
+        self,
+        by: str | Iterable[str],
+        *,
+        descending: bool | Iterable[bool] = False,
+        format: str | None = None,
+    ) -> Self:
+        """The rows in the order of one column or several. Equal rows keep their order.
+
+        Numbers go by size, text by code point, and missing values come last. ``descending`` is for
+        all columns, or has a value for each. Text that spells dates goes by time, and ``format`` is
+        as for ``split``.
+
+        >>> import packhorse as ph
+        >>> ph.from_dict({"day": ["13/1/2021", "2/2/2020"]}).sort("day")["day"]
+        ['2/2/2020', '13/1/2021']
+        """
+        self._check_place("sort(by)", after_sample=False)
+        if self._pipeline.order.shuffled:
+            raise PipelineError(
+                "The data is shuffled, so each epoch would undo .sort(). Leave out .shuffle(), or "
+                "put it after .sort()."
+            )
+        source, names = self._pipeline.source, checks.names("by", by)
+        check_not_random(source, "sort")
+        falls = list(descending) if isinstance(descending, Iterable) else [descending] * len(names)
+        if len(falls) != len(names) or not all(isinstance(each, bool | np.bool_) for each in falls):
+            raise PipelineError(
+                f"descending must be True or False, or one such for each of {listing(names)}; found "
+                f"{show(descending)}."
+            )
+        keys = [_sort_keys(source, name, format, len(names) == 1) for name in names]
+        ways = [(str(at), "descending" if each else "ascending") for at, each in enumerate(falls)]
+        order = pc.sort_indices(pa.table(keys, [name for name, _ in ways]), ways)
+        return self._keep(order.to_numpy().astype(np.int64))
+
+    def _check_new(self, names: Iterable[str], remedy: str) -> None:
+        own = self.column_names
+        if not own and len(self):
+            raise PipelineError(
+                "Columns are added to rows that are dicts. Name the parts of these first, as in "
+                '.map(lambda row: {"x": row[0], "y": row[1]}).'
+            )
+        if clashes := [name for name in names if name in own]:
+            raise PipelineError(f"The data has a column {listing(clashes)} already. {remedy}")
+
+    def _beside(self, more: Source) -> Self:
+        whole = self._pipeline.whole
+        if whole is not None and any(name in whole.schema for name in more.schema.names):
+            whole = None  # Its column of that name is another, and must not number these classes.
+        return self._with(source=Beside(self._pipeline.source, more), whole=whole)
+
+
+def _table_source(table: Any) -> Source:
+    """Open the table of a join, whose rows must be cheap to read in any order."""
+    from packhorse.formats.options import ReadOptions
+    from packhorse.formats.resolve import find_paths, source_of
+
+    if isinstance(table, str | os.PathLike):
+        return source_of(find_paths(table, ReadOptions()))
+    if not isinstance(table, SubsetOperators):
+        if (
+            not isinstance(table, Mapping)
+            and not hasattr(table, "column_names")
+            and not hasattr(table, "columns")
+        ):
+            raise PipelineError(
+                "join takes a Dataset, a path, a dict of columns, or a table such as a DataFrame; "
+                f"found {show(table)}."
+            )
+        return from_columns(table)
+    table._check_place("join(table, on)", after_sample=False)
+    source = table._as_shown()
+    if source.schema.having(Role.VOLUME):
+        raise PipelineError("The table is joined to the scans. Write scans.join(table, on=).")
+    beneath = table._pipeline.source
+    if source.info.user_code or source.info.random or beneath.blocks.bounds is not None:
+        raise PipelineError(
+            "The table's rows are read in any order, so they can't be mapped, random, or read in "
+            "place. Write data.join(table.cache(), on=), and put random steps after the join."
+        )
+    return source
+
+
+def _name_pairs(argument: str, given: Any) -> dict[str, str]:
+    """Return names, or a dict of them, as a dict."""
+    names = checks.names(argument, given)
+    others = checks.names(argument, given.values()) if isinstance(given, Mapping) else names
+    if len(others) < len(names):
+        raise PipelineError(f"The names in {argument} must differ, found {show(given)}.")
+    return dict(zip(names, others, strict=True))
+
+
+def _added_columns(table: Source, columns: Any, keys: dict[str, str]) -> dict[str, str]:
+    """Return the new name of each column that a join adds, with the table's name for it."""
+    if columns is None:
+        media = set(
+            table.schema.having(Role.IMAGE, Role.MASK, Role.SOUND)
+        )  # More than their paths.
+        columns = [name for name in table.schema.names if name not in set(keys.values()) - media]
+        if not columns:
+            raise PipelineError(
+                "The table has only its keys, so there is nothing to add. To keep the rows that it "
+                "lists, write data.select(np.isin(data[key], keys))."
+            )
+    chosen = _name_pairs("columns", columns)
+    for name in chosen:
+        checks.has_column(name, table.schema.names)
+    return {new: old for old, new in chosen.items()}
+
+
+def _sort_keys(source: Source, name: str, format: str | None, alone: bool) -> pa.Array:
+    if name == TOKENS:
+        raise PipelineError("Token ids have no order. For batches of like lengths, use .bucket().")
+    keys = key_column(source, name)
+    if not looks_like_dates(keys) and not (alone and format is not None):
+        return keys
+    return as_times(
+        keys, format, lambda row: f"{source.provenance.place(row)}, column {show(name)}"
+    )
