@@ -92,6 +92,14 @@ def furnish(folder):
     for split in ("train2017", "val2017"):
         coco(folder / "coco", split=split)
     _table(folder / "labels.csv", "file,age", ["photos/cat/0.png,3"])
+    (folder / "lesions").mkdir()
+    for n in range(20):
+        Image.new("RGB", (12, 8), (n, 0, 0)).save(folder / "lesions" / f"img_{n:02}.png")
+    visits = (
+        f"img_{n:02},2024-03-{n // 2 + 1:02},{['arm', 'back'][n % 2]},{['mole', 'scar'][n % 3 == 0]}"
+        for n in reversed(range(20))
+    )
+    _table(folder / "visits.csv", "id,date,site,diagnosis", visits)
     chat = {"question": "What is it?", "answer": "A cat."}
     write_jsonl(folder / "train.jsonl", [chat] * 9)
     pairs_of_answers = (

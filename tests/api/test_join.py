@@ -171,6 +171,23 @@ def test_scans_carry_joined_columns_into_their_pieces(tmp_path):
     assert set(parts["train"]["volume"]).isdisjoint(parts["val"]["volume"])
 
 
+def test_patches_of_cached_scans_know_what_was_joined_before_or_after(tmp_path):
+    scans = pairs(tmp_path, (2, 3))[0]
+
+    def patches(ages, first):
+        table = {"volume": ["P1", "P0"], "age": ages}
+        data = (
+            scans.join(table, on="volume").cache() if first else scans.cache().join(table, "volume")
+        )
+        return loader(data.patches(2, count=2).shuffle().batch(4))
+
+    for first in (True, False):
+        (batch,) = patches([51, 50], first)
+        assert set(zip(batch["volume"], batch["age"], strict=True)) == {("P0", 50), ("P1", 51)}
+        with pytest.raises(ph.StateError):
+            patches([50, 51], first).load_state_dict(patches([51, 50], first).state_dict())
+
+
 def test_scans_without_ids_are_not_joined_by_their_positions():
     scans, calls = made([2, 3])
     with pytest.raises(ph.PipelineError, match="only counts the scans"):

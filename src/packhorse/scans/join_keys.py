@@ -9,6 +9,7 @@ from packhorse.messages import show
 from packhorse.scans.base import ID, ScanSource
 from packhorse.scans.pieces import ScanPieces
 from packhorse.sources.base import Source
+from packhorse.sources.beside import home_of
 from packhorse.sources.block_source import blocks_under
 from packhorse.sources.operators import original_name
 from packhorse.util.arrays import Ints
@@ -16,6 +17,8 @@ from packhorse.util.arrays import Ints
 
 def _scans_and_name(source: Source, column: str) -> tuple[ScanSource, str] | None:
     """Return the scans that some rows are or were cut from, and what they call a column."""
+    if home_of(source, np.arange(0), column)[0] is not source:
+        return None
     root, column = source.provenance.root, original_name(source, column)
     if isinstance(root, ScanPieces):
         return root.reader.scans, original_name(root.reader.source, column)

@@ -14,10 +14,10 @@ from packhorse.scans.geometry import PLANES, reorientation_to
 from packhorse.scans.header import check_real_type
 from packhorse.scans.volume import Volume
 from packhorse.sources.base import Source
+from packhorse.sources.beside import added_tables, only_selects_or_adds
 from packhorse.sources.columns import Columns
 from packhorse.sources.operators import Operator, current_names, operators
 from packhorse.sources.schema import Role
-from packhorse.sources.selected import only_selects
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import Array, Ints, as_numpy, is_array
 from packhorse.util.hashing import digest, digest_bytes
@@ -78,7 +78,7 @@ class ScanReader:
             rows = each.inner_rows(rows)
         self.ever_mapped = any(each.info.calls for each in operators(source))
         """Whether a map runs on them, or has run before a cache."""
-        self.numbers = rows
+        self.numbers, self._added = rows, added_tables(after_cache)
         self.shapes = self.scans.shapes[rows] if shapes is None else shapes
         masks = self.scans.options.masks
         self.original_names = current_names(source, (*self.scans.listing.paths, *masks))
@@ -97,8 +97,9 @@ class ScanReader:
             self.cheap_columns = [
                 name for name in self.source.schema.names if name not in self._is_mask
             ]
-        elif only_selects(source):
-            self.cheap_columns = self.scans.cheap_columns
+        elif only_selects_or_adds(source):
+            added = [name for table in reversed(self._added) for name in table.schema.names]
+            self.cheap_columns = [*self.scans.cheap_columns, *added]
 
     @property
     def masks(self) -> list[str]:
@@ -116,7 +117,8 @@ class ScanReader:
         if self.cache is None:
             return self.source.fingerprint
         rows = digest_bytes(self._cache_rows)
-        return digest(self.cache.stored.fingerprint, rows, list(self._is_mask))
+        added = [table.fingerprint for table in self._added]
+        return digest(self.cache.stored.fingerprint, rows, list(self._is_mask), *added)
 
     def name(self, row: int) -> str:
         """Name the scan of a row, for an error message."""

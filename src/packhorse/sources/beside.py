@@ -1,6 +1,6 @@
 """The operator that puts more columns beside a source's own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -15,6 +15,7 @@ from packhorse.sources.columns import Columns, Fetched
 from packhorse.sources.memory import MemorySource
 from packhorse.sources.operators import Operator, operators
 from packhorse.sources.schema import Role, Schema
+from packhorse.sources.selected import Selected
 from packhorse.sources.sequences import Sequences
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
@@ -113,6 +114,16 @@ class WithGaps(MemorySource):
             for name in table.schema.names
         ]
         super().__init__(columns, table.info.about)
+
+
+def only_selects_or_adds(source: Source) -> bool:
+    """Return whether a source's operators leave every column as it was."""
+    return all(isinstance(each, Selected | Beside) for each in operators(source))
+
+
+def added_tables(chain: Iterable[Operator]) -> list[Source]:
+    """Return the sources of the columns that some operators add."""
+    return [each._more for each in chain if isinstance(each, Beside)]
 
 
 def home_of(source: Source, rows: Ints, column: str) -> tuple[Source, Ints]:

@@ -82,7 +82,7 @@ class CommonForm:
         return UntypedNumbers(numbers) if self.untyped else numbers
 
     def _wider(self, found: np.dtype[Any]) -> np.dtype[Any]:
-        """Return a type that loses nothing, as the user's code may give others than in its first row."""
+        """Return a type that loses nothing, as a map may give another than in its first row."""
         return np.result_type(found, self.dtype)
 
 

@@ -13,7 +13,7 @@ from packhorse.plan.permutation import Permutation
 from packhorse.sources.base import Source, SourceInfo, StepInfo
 from packhorse.sources.blocks import Blocks
 from packhorse.sources.columns import Columns, Fetched
-from packhorse.sources.operators import Operator, operators
+from packhorse.sources.operators import Operator
 from packhorse.sources.provenance import Index, Provenance, pick
 from packhorse.sources.root import Root
 from packhorse.sources.schema import Schema
@@ -144,11 +144,6 @@ class SelectedProvenance(Provenance):
 
     def place_each(self, rows: Ints) -> list[str]:
         return self._inner.place_each(pick(self._index, rows))
-
-
-def only_selects(source: Source) -> bool:
-    """Return whether a source's operators only choose rows, and so leave every column as it was."""
-    return all(isinstance(each, Selected) for each in operators(source))
 
 
 def _exact(visit: Visit) -> Visit:
