@@ -117,6 +117,12 @@ def test_paths_match_names_and_stems():
         joined(["2.png", "val/1.png"], ["train/1.png", "2.png"], match="path")
 
 
+def test_only_the_first_key_is_taken_for_a_file():
+    data = ph.from_dict({"file": ["a.png"], "day": ["1/2/2020"]})
+    table = {"file": ["a", "a"], "day": ["3/4/2020", "1/2/2020"], "y": [0, 1]}
+    assert data.join(table, on=["file", "day"], match="stem", repeated="first")[0]["y"] == 1
+
+
 def test_a_column_is_never_replaced():
     data, table = ph.from_dict({"k": [1], "y": [2]}), {"k": [1], "y": [3], "z": [4]}
     with pytest.raises(ph.PipelineError, match='column "y" already'):

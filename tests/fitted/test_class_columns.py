@@ -7,6 +7,7 @@ import pytest
 from helpers import loader
 
 import packhorse as ph
+from packhorse.cli.inspect import _describe_columns
 
 pd = pytest.importorskip("pandas")
 
@@ -70,6 +71,13 @@ def test_tags_beside_tokens_stay_one_vector_a_row(name):
     for size in (1, 3):
         batches = list(loader(data.batch(size, labels=name)))
         assert np.concatenate([b["labels"] for b in batches]).tolist() == [[1, 0], [1, 1], [0, 0]]
+
+
+def test_a_store_of_tags_is_inspected_and_audited(tmp_path):
+    data = ph.from_dict({"n": range(4), "tags": [["x"], ["x", "y"], [], ["x"]]})
+    saved = data.apply(ph.Classes.fit(data, "tags")).save(tmp_path / "s")
+    assert _describe_columns(saved._pipeline.source)[1]["classes"] == {"x": 3, "y": 1}
+    assert "classes of" not in str(ph.audit({"train": saved}))
 
 
 def test_the_word_mean_is_refused_and_the_way_out_uses_the_training_mean():

@@ -24,6 +24,8 @@ from packhorse.sources.selected import Projected, Selected
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS
 
+_TWO_NAMES = 'If the table has another name for the key, pass both, as in on={"image": "id"}.'
+
 
 class JoinOperators(SubsetOperators):
     """The operators that pair a Dataset's rows with other values, or sort them. They copy no media."""
@@ -46,8 +48,9 @@ class JoinOperators(SubsetOperators):
         among the table's other columns, and as ``{"old": "new"}`` renames them.
 
         A column of images, sound or scans stands for its paths, and one of class ids for its names.
-        ``match`` compares keys as files: by as much of the "path" as both have, by the "name", or by
-        the "stem" without its ending. The number 7 matches "7", and with ``ignore_zeros`` also "007".
+        ``match`` compares the first key column as files: by as much of the "path" as both have, by the
+        "name", or by the "stem" without its ending. The number 7 matches "7", and with
+        ``ignore_zeros`` also "007".
 
         A row whose key the table lacks is an error, unless ``missing`` is "drop", or "keep" to give it
         None. So is a key that the table has twice, unless ``repeated`` is "first" or "last".
@@ -64,9 +67,7 @@ class JoinOperators(SubsetOperators):
         source, other, keys = self._pipeline.source, _table_source(table), _name_pairs("on", on)
         for side, names, whose in ((source, keys, "data"), (other, keys.values(), "table")):
             for name in names:
-                remedy = (
-                    f'Those are the {whose}\'s. For two names, pass on={{"data\'s": "table\'s"}}.'
-                )
+                remedy = f"Those are the {whose}'s. {_TWO_NAMES}"
                 checks.has_column(name, side.schema.names, remedy)
         added = _added_columns(other, columns, keys)
         self._check_new(added, 'Choose or rename the table\'s, as in columns={"old": "new"}.')

@@ -87,9 +87,8 @@ def choose_columns(
         checks.has_column(name, names, f"Split {split.name!r} needs it, for column=.")
     prose = [n for n in names if _is_prose(table[n]) or (n == "text" and is_string(kinds[n]))]
     batch_label = split.pipeline.collator.labels
-    label = label or next(
-        (n for n in (batch_label, *about.classes) if isinstance(n, str) and n in names), None
-    )
+    likely = (n for n in (batch_label, *about.classes) if isinstance(n, str) and n in names)
+    label = label or next((n for n in likely if not split.source.schema[n].is_multi_hot), None)
     group = group or about.group
     named = tuple(role for role, name in (("label", label), ("group", group)) if name)
     plain = [name for name in names if name not in prose]

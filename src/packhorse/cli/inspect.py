@@ -126,7 +126,9 @@ def _describe_columns(source: Source) -> list[dict[str, Any]]:
     for _, found in read_columns(source, counted, "Counting", raw=True) if counted else ():
         for name, cells in found.items():
             missing[name] += int(missing_in(cells).sum())
-            if name in classes:
+            if source.schema[name].is_multi_hot:
+                classes[name].update(np.nonzero(plain_values(cells))[1].tolist())
+            elif name in classes:
                 ids = plain_values(cells)
                 per_box = any(name in each for each in about.boxes.values())
                 classes[name].update(chain.from_iterable(ids) if per_box else ids)

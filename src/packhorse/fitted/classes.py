@@ -27,15 +27,15 @@ _FIT = "Fit ph.Classes on the training split, and .apply() it to each."
 UNKNOWN = "<unknown>"
 
 
-class _SavedColumn(msgspec.Struct):
+class _SavedNames(msgspec.Struct):
     column: str
     names: list[str | int | float | bool]
     unknown: str | int | float | bool | None = None
     separator: str | None = None
 
 
-class _SavedClasses(_SavedColumn):
-    others: list[_SavedColumn] = []
+class _SavedClasses(_SavedNames):
+    others: list[_SavedNames] = []
 
 
 class Classes(Fitted):

@@ -107,7 +107,7 @@ class Matcher:
                 one.source.info.about.check_as_written(one.names[at], shown=with_text)
                 if self.ignore_zeros or not with_text or not types.is_integer(one.keys[at].type):
                     continue
-                padded = pc.match_substring_regex(self._spelled(other.keys[at], 1), _ZEROS)
+                padded = pc.match_substring_regex(self._spelled(other.keys[at], at, 1), _ZEROS)
                 if (row := first_true(padded)) is not None:
                     raise DataError(
                         f"{other.describe(row)} has leading zeros, and the other side's column "
@@ -115,16 +115,20 @@ class Matcher:
                         "key, pass ignore_zeros=True. If not, read both columns as text."
                     )
 
-    def _spelled(self, keys: pa.Array, depth: int) -> pa.Array:
-        """Return keys as the text that is compared. Of a path, that is its last ``depth`` parts."""
+    def _spelled(self, keys: pa.Array, at: int, depth: int) -> pa.Array:
+        """Return the key column ``at`` as the text that is compared.
+
+        Only the first may hold files, so that a date beside it keeps its slashes. Of a path, the last
+        ``depth`` parts are compared.
+        """
         if types.is_timestamp(keys.type):
             keys = keys.cast(pa.timestamp("us", keys.type.tz and "UTC"))
         text = pc.utf8_normalize(keys.cast(TEXT), "NFD")
         if self.loose:
             text = pc.utf8_lower(pc.utf8_trim_whitespace(text))
-        if self.match != "exact":
+        if self.match != "exact" and not at:
             text = _tail(_slashed(text), depth if self.match == "path" else 1)
-        if self.match == "stem":
+        if self.match == "stem" and not at:
             text = pc.replace_substring_regex(text, _ENDING, "")
         if self.ignore_zeros or self.loose:
             text = pc.replace_substring_regex(text, _ZEROS, r"\1")
@@ -133,12 +137,12 @@ class Matcher:
     def _codes(self) -> tuple[Ints, Ints]:
         """Number the keys of both sides alike. One that has a missing value gets -1."""
         columns = []
-        for pair in zip(self.data.keys, self.table.keys, strict=True):
+        for at, pair in enumerate(zip(self.data.keys, self.table.keys, strict=True)):
             if pair[0].type != pair[1].type or pair[0].type == TEXT:
                 depth = 1
                 if self.match == "path":
                     depth = min(pc.min(_depths(keys)).as_py() or 1 for keys in pair)
-                pair = self._spelled(pair[0], depth), self._spelled(pair[1], depth)
+                pair = self._spelled(pair[0], at, depth), self._spelled(pair[1], at, depth)
             columns.append(_numbered(pa.concat_arrays(pair)))
         codes, size = reduce(_combined, columns), len(self.data.source)
         return codes[:size], codes[size:]
@@ -147,13 +151,12 @@ class Matcher:
         codes = pa.array(theirs[::-1] if last else theirs)
         found: Ints = _filled(pc.index_in(pa.array(ours, mask=ours < 0), codes))
         found = np.where(found < 0, -1, len(theirs) - 1 - found) if last else found
-        pairs = zip(self.data.keys, self.table.keys, strict=True)
-        for our_keys, their_keys in pairs if self.match == "path" else ():
+        if self.match == "path":
             # The shortest path has set how much is compared, and two longer ones may differ above it.
-            pair = our_keys, their_keys.take(pa.array(found, mask=found < 0))
+            pair = self.data.keys[0], self.table.keys[0].take(pa.array(found, mask=found < 0))
             shared = _filled(pc.min_element_wise(*map(_depths, pair), skip_nulls=False))
             for depth in np.unique(shared[shared > 0]).tolist():
-                differ = pc.not_equal(*(self._spelled(keys, depth) for keys in pair))
+                differ = pc.not_equal(*(self._spelled(keys, 0, depth) for keys in pair))
                 found[(shared == depth) & (_filled(differ) == 1)] = -1
         return found
 

@@ -137,6 +137,12 @@ class Field:
         """Whether each row is known to hold a single number or text."""
         return self.ndim == 0 and self.dtype is not None and self.dtype.kind in "biufUS"
 
+    @property
+    def is_multi_hot(self) -> bool:
+        """Whether each row holds a float for each class, which is 1 if it has that tag."""
+        floats = self.dtype is not None and self.dtype.kind == "f"
+        return self.role is Role.CLASS and self.ndim == 1 and floats
+
     def named(self, name: str) -> "Field":
         """Return the column under another name. A role that comes with a name changes with it."""
         role = Role.PLAIN if self.role is _NAMED.get(self.name) else self.role
