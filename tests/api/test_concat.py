@@ -119,6 +119,14 @@ def test_a_state_and_a_cache_know_each_dataset():
         )
 
 
+def test_scans_that_were_opened_apart_are_refused_until_their_slices_are_cached(tmp_path):
+    scans = pairs(tmp_path, (2, 1))[0]
+    a, b = scans.slices(), scans.slices()
+    with pytest.raises(ph.PipelineError, match=r"in one ph\.volumes"):
+        ph.concat([a, b])
+    assert list(ph.concat([a.cache(), b.cache()])["slice"]) == [0, 1, 0] * 2
+
+
 def test_the_parts_of_a_split_of_scans_can_be_cut_together(tmp_path):
     parts = pairs(tmp_path, (1, 2, 3, 1))[0].split({"train": 0.5, "val": 0.25, "test": 0.25})
     slices = ph.concat([parts["train"], parts["val"]]).slices()

@@ -67,7 +67,7 @@ SOURCES = {
     "volumes": lambda folder: pairs(folder, (3, 5, 2, 4), (2, 3), columns={"age": range(4)})[0],
     "volumes cached": lambda folder: pairs(folder, (3, 5, 2), (2, 3), spacing=2)[0].cache(),
     "concat": lambda folder: ph.concat(
-        [ph.read(write_jsonl(folder / "a.jsonl", ROWS[:11])), parquet_file(folder)]
+        [parquet_file(folder), ph.read(write_jsonl(folder / "a.jsonl", ROWS[:11]))]
     ),
     "concat documents": lambda folder: ph.concat(
         [documents([3, 0, 17, 1]), documents([5, 1, 9, 2] * 3).save(folder / "s")]

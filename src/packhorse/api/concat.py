@@ -7,9 +7,9 @@ from packhorse.api.mix import merge_metadata
 from packhorse.errors import PipelineError
 from packhorse.messages import listing, printable, show
 from packhorse.pipeline import Pipeline
+from packhorse.scans.pieces import axes_of_space
 from packhorse.sources.base import Source
 from packhorse.sources.concatenated import Concatenated, as_one_selection, part_name
-from packhorse.sources.schema import Role
 from packhorse.store.metadata import DatasetMetadata
 
 
@@ -58,11 +58,11 @@ def _check_rows_only(data: Dataset) -> None:
 
 
 def _concatenated(parts: dict[str, Source]) -> Source:
-    if any(each.schema.having(Role.VOLUME) for each in parts.values()):
+    if any(axes_of_space(each) is not None for each in parts.values()):
         raise PipelineError(
             "Scans are put together as they are opened, so that they get one spacing and their own "
             "ids. List them all in one ph.volumes([...]). Parts of that can be concatenated before "
-            "they are changed or cut."
+            "they are changed or cut, and any slices after .cache()."
         )
     parts = {name: each for name, each in parts.items() if len(each)} or parts
     _check_columns(parts)

@@ -20,7 +20,7 @@ from packhorse.errors import require
 from packhorse.fitted.classes import Classes
 from packhorse.loader.loader import Loader
 from packhorse.plan.blocks import BlockShuffle
-from packhorse.sources.schema import Role
+from packhorse.scans.pieces import axes_of_space
 from packhorse.testing import reference
 from packhorse.testing.values import expect
 from packhorse.util.arrays import IGNORE, TOKENS
@@ -136,10 +136,7 @@ def _sort(case: Case) -> None:
 def _concat(case: Case) -> None:
     """Follow the rows with a mapped copy of some. Scans are concatenated only as they are."""
     if not case.data._pipeline.order.shuffled:
-        n, scans = (
-            case.number(1, len(case.rows)),
-            case.data._pipeline.source.schema.having(Role.VOLUME),
-        )
+        n, scans = case.number(1, len(case.rows)), axes_of_space(case.data._pipeline.source)
         again = case.data.take(n) if scans else case.data.take(n).map(lambda row: row)
         case.keep_rows(concat([case.data, again]), case.rows + case.rows[:n])
 
