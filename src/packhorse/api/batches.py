@@ -12,15 +12,17 @@ from packhorse.api.chain import LONGEST, Chain
 from packhorse.api.detection import with_boxes, with_detector
 from packhorse.api.images import with_image_type
 from packhorse.api.isolation import check_packs
+from packhorse.api.speech import samples_in, sound_lengths, speech_in, timed_column
 from packhorse.api.stages import with_stages
 from packhorse.collate.chats import ChatCollator
 from packhorse.collate.packs import PackCollator
 from packhorse.collate.padding import PaddingRule, too_long
 from packhorse.collate.rows import CustomCollator, RowCollator
 from packhorse.collate.shapes import ShapeProbe
+from packhorse.collate.speech import SpeechCollator
 from packhorse.collate.token_columns import check_token_columns, token_columns, with_own_lengths
 from packhorse.collate.windows import IsolatedWindowCollator, WindowCollator
-from packhorse.errors import PipelineError
+from packhorse.errors import DataError, PipelineError
 from packhorse.fitted.classes import with_ids
 from packhorse.messages import show
 from packhorse.passes import column_passes, row_passes
@@ -58,7 +60,7 @@ from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Ints
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
-Names: TypeAlias = str | int | Iterable[str | int]
+Names: TypeAlias = str | int | Iterable[str | int] | Mapping[str, int]
 PadTo: TypeAlias = int | Literal["max_length"] | None
 Side: TypeAlias = Literal["right", "left"]
 Overflow: TypeAlias = Literal["truncate", "drop", "error"]
@@ -114,7 +116,8 @@ class BatchOperators(Chain):
         ``pad_to="max_length"`` to that. ``overflow`` says what becomes of a longer row: by default
         it is truncated, but a chat is dropped. ``pad_id`` pads token ids in place of the tokenizer's
         own. ``ragged`` names columns whose lengths vary, if a sample of the rows does not show that.
-        A ragged part of a tuple comes as ``(values, mask)``, and is named by its index.
+        Features such as (80, T) are padded along their last axis if only that varies, or with
+        ``ragged={"features": -1}``. A ragged part of a tuple comes as ``(values, mask)``, and is named by its index.
         The default side is the right, and for prompts the left.
 
         With ``dummy_image``, a rank that has no image in a step in which another has one gets a blank
@@ -158,10 +161,13 @@ class BatchOperators(Chain):
                 pipeline, padding, given_overflow, dummy_image, pad_id, probe
             )
         else:
-            if padding != padding.plain:
+            if padding != padding.plain and speech_in(pipeline.source) is None:
                 padding = replace(padding, column=length_column(pipeline.source))
+            _check_speech(pipeline.source, padding)
             if overflow != "truncate" and padding.limit is not None:
-                pipeline = _apply_limit(_with_costs(pipeline, padding.column), padding, overflow)
+                pipeline = _apply_limit(
+                    _with_costs(pipeline, padding.column, None, probe), padding, overflow
+                )
             pipeline = _batch_rows(pipeline, collate, labels or False, padding, pad_id, probe)
         pipeline = replace(_probe_stream(pipeline), size=size, drop_last=bool(drop_last))
         pipeline = pipeline if detector is None else with_detector(pipeline, detector, classes)
@@ -187,6 +193,7 @@ class BatchOperators(Chain):
         size: int | None = None,
         *,
         max_tokens: int | None = None,
+        max_seconds: float | None = None,
         jitter: float = 1.0,
         lengths: str | Iterable[int] | None = None,
         window: int | None = None,
@@ -203,6 +210,9 @@ class BatchOperators(Chain):
         unique: None = None,
     ) -> Self:
         """Batches of rows of similar length: ``size`` rows, or ``max_tokens`` cells once padded.
+
+        For sound, ``max_seconds`` is the most that a batch holds once padded. It is planned from the
+        durations that ``audio`` has found in the table, or else from the files' headers.
 
         Unshuffled rows are sorted by length. Shuffled ones move up to ``jitter`` batches from their
         sorted place, and the batches come in random order. ``window`` rows are sorted at a time.
@@ -223,10 +233,19 @@ class BatchOperators(Chain):
             raise PipelineError(
                 "Rows can't be both sorted and kept apart. Use .batch(size, unique=)."
             )
-        if size is None and max_tokens is None:
+        if size is None and max_tokens is None and max_seconds is None:
             raise PipelineError("Pass a size or max_tokens=, as in .bucket(32).")
         size = None if size is None else checks.whole("size", size, most=LONGEST)
         cells = None if max_tokens is None else checks.whole("max_tokens", max_tokens, most=2**40)
+        if max_seconds is not None:
+            if cells is not None or lengths is not None or max_length is not None:
+                raise PipelineError(
+                    "max_seconds= counts the sound as it is decoded, so leave out max_tokens=, "
+                    "lengths= and max_length=. A column of durations is named in .audio()."
+                )
+            cells = samples_in("max_seconds", max_seconds, timed_column(pipeline.source)[1])
+        speech = speech_in(pipeline.source)
+        timed = max_seconds is not None or (speech is not None and lengths is None)
         if (
             isinstance(jitter, bool)
             or not isinstance(jitter, Real)
@@ -244,13 +263,18 @@ class BatchOperators(Chain):
         pad_id = _checked_pad_id(pipeline, pad_id, collate)
         probe = _make_probe(pipeline, ragged, collate, labels, size)
         chats = _pads_chats(pipeline, collate, labels, dummy_image)
+        _check_speech(pipeline.source, padding)
         if chats and lengths is not None:
             raise PipelineError("Chats are sorted by their tokens, so leave out lengths=.")
-        if cells is not None and lengths is None and not chats:
+        if cells is not None and lengths is None and not chats and not timed:
             _check_tokens_cost_most(pipeline.source, probe)
         named = lengths if isinstance(lengths, str) else None
-        column = named or length_column(pipeline.source, needed=lengths is None)
-        pipeline = _with_costs(pipeline, column, None if named else lengths)
+        if timed:
+            pipeline = _with_durations(pipeline, cells, probe)
+            column = pipeline.cost_column
+        else:
+            column = named or length_column(pipeline.source, needed=lengths is None)
+            pipeline = _with_costs(pipeline, column, None if named else lengths, probe)
         if named and not has_lists(pipeline.source, named):
             column = length_column(pipeline.source, needed=False)  # The column holds the lengths.
         padding = replace(padding, column=column)
@@ -266,10 +290,12 @@ class BatchOperators(Chain):
             size=size,
             max_tokens=cells,
             jitter=float(jitter),
-            multiple=padding.multiple,
+            multiple=speech.width if timed and speech and speech.width else padding.multiple,
             widest=padding.limit,
             drop_last=bool(drop_last),
         )
+        if max_seconds is not None:
+            _check_seconds(pipeline, bucketer, max_seconds)
         for start, run in _all_lengths(pipeline) if cells is not None else ():
             check_fit(pipeline.source, run, bucketer, start)
         if not chats:
@@ -332,6 +358,9 @@ def _make_probe(
             raise PipelineError(
                 f"ragged must name columns, or number the parts of tuples, found {show(ragged)}."
             )
+    axes = ragged if isinstance(ragged, Mapping) else {}
+    for axis in axes.values():
+        checks.one_of("An axis in ragged", axis, (0, -1))
     if names:
         _check_padded("ragged=", pipeline, collate)
     source, streamed = pipeline.source, pipeline.source.info.streamed
@@ -339,7 +368,8 @@ def _make_probe(
     if collate is None and source.info.about.tokenized:
         names = (*names, *with_own_lengths(source))
     needed = bool(names) or in_parts or source.info.user_code
-    return ShapeProbe(names, labels if isinstance(labels, str) else None, needed, size == 1)
+    last = tuple(name for name, axis in axes.items() if axis)
+    return ShapeProbe(names, labels if isinstance(labels, str) else None, needed, size == 1, last)
 
 
 def _probe_stream(pipeline: Pipeline) -> Pipeline:
@@ -349,7 +379,9 @@ def _probe_stream(pipeline: Pipeline) -> Pipeline:
         if has_read_first_rows(pipeline) or not flow.has_user_shards:
             probe.shapes(pipeline.source)
         else:
-            probe.found.append(ColumnShapes(probe.declared, sampled=False))
+            probe.found.append(
+                ColumnShapes(probe.declared, sampled=False, time_last=set(probe.last))
+            )
         if isinstance(pipeline.collator, ChatCollator) and probe.found[0].sampled:
             # Padded chats of a mixture keep only the columns that all its sources have.
             kept = (*pipeline.source.schema.names, *SAMPLE_COLUMNS, *DISPENSABLE_COLUMNS)
@@ -520,6 +552,11 @@ def _batch_rows(
             raise PipelineError('There is a column "labels" already, so leave out labels=True.')
         check_loss_mask(source)
     labels = labels if isinstance(labels, str) else bool(labels)
+    if (speech := speech_in(source)) is not None:
+        if labels and labels != LABELS and LABELS in source.schema:
+            raise PipelineError('There is a column "labels" already, so leave out labels=.')
+        own = SpeechCollator(speech=speech, multiple=padding.multiple, labels=labels)
+        return replace(pipeline, source=source, collator=own)
     planned = TOKENS in pipeline.source.info.promised
     collator = RowCollator(
         labels=labels,
@@ -535,7 +572,42 @@ def _batch_rows(
     return replace(pipeline, source=source, collator=with_boxes(source, collator))
 
 
-def _with_costs(pipeline: Pipeline, column: str | None, given: Any = None) -> Pipeline:
+def _check_speech(source: Source, padding: PaddingRule) -> None:
+    """Refuse to pad the inputs of a speech model otherwise than it takes them, or to cut them."""
+    speech = speech_in(source)
+    if speech is not None and padding.limit is not None:
+        raise PipelineError(
+            "max_length= would cut the sound and not its transcript, so leave it out. Leave long "
+            "clips out with a .filter() before .audio()."
+        )
+    if speech is not None and (padding.left or (speech.width and padding.multiple > 1)):
+        option = "side=" if padding.left else "pad_to="
+        raise PipelineError(f"The model's processor says how sound is padded. Leave out {option}.")
+
+
+def _with_durations(pipeline: Pipeline, budget: int | None, probe: ShapeProbe) -> Pipeline:
+    """Return the pipeline that is planned by its samples of sound."""
+    source, (column, _) = pipeline.source, timed_column(pipeline.source)
+    if source.info.streamed:
+        return _with_costs(pipeline, column, None, probe)
+    costs = sound_lengths(source, column, lambda _, most: most > (budget or 2**62))
+    return replace(pipeline, cost_column=column, costs=costs)
+
+
+def _check_seconds(pipeline: Pipeline, bucketer: Bucketer, seconds: float) -> None:
+    """Refuse a clip that is over ``max_seconds`` by itself."""
+    assert pipeline.costs is not None and bucketer.max_tokens is not None
+    widths, rate = bucketer.widths(pipeline.costs), timed_column(pipeline.source)[1]
+    for row in np.flatnonzero(widths > bucketer.max_tokens)[:1].tolist():
+        raise DataError(
+            f"{pipeline.source.provenance.place(row)}: once padded it lasts {widths[row] / rate:.6g} "
+            f"seconds, which does not fit max_seconds={seconds}. Raise that, or leave such rows out."
+        )
+
+
+def _with_costs(
+    pipeline: Pipeline, column: str | None, given: Any = None, probe: ShapeProbe | None = None
+) -> Pipeline:
     """Return the pipeline with the lengths that it is planned by: a column's, or the given ones."""
     source, pipeline = pipeline.source, replace(pipeline, cost_column=column)
     if column == TOKENS and (given is None or source.info.user_code):
@@ -546,9 +618,8 @@ def _with_costs(pipeline: Pipeline, column: str | None, given: Any = None) -> Pi
         return replace(pipeline, costs=row_passes.copy_lengths(source, given))
     assert column is not None
     checks.has_column(column, source.schema.names)
-    return replace(
-        pipeline, costs=row_passes.copy_lengths(source, column_passes.lengths_of(source, column))
-    )
+    lengths = column_passes.lengths_of(source, column, probe and probe.is_time_last)
+    return replace(pipeline, costs=row_passes.copy_lengths(source, lengths))
 
 
 def _all_lengths(pipeline: Pipeline) -> Iterable[tuple[int, Ints]]:

@@ -23,6 +23,7 @@ from packhorse.api.export import (
 from packhorse.api.images import ImageOperators
 from packhorse.api.joining import JoinOperators
 from packhorse.api.orders import OrderOperators
+from packhorse.api.speech import SpeechOperators
 from packhorse.api.stream import StreamOperators
 from packhorse.api.volume_operators import VolumeOperators, with_shapes
 from packhorse.errors import PipelineError
@@ -51,6 +52,7 @@ from packhorse.workers.runner import Workers
 class Dataset(
     JoinOperators,
     CleaningOperators,
+    SpeechOperators,
     ImageOperators,
     ExportOperators,
     OrderOperators,
@@ -400,7 +402,7 @@ class Dataset(
         return f"<Dataset: {'; '.join([*facts, *self._describe_stages()])}>"
 
 
-class Stream(StreamOperators):
+class Stream(SpeechOperators, StreamOperators):
     """Rows that are read in order, a window at a time. All its operators are lazy.
 
     They take the arguments that a Dataset's do.

@@ -20,7 +20,7 @@ from packhorse.collate.fillers import (
 from packhorse.collate.images import stack_alike, stack_image_columns, stack_images
 from packhorse.collate.padding import PaddingRule, pad_ragged, positions_of
 from packhorse.collate.parts import pad_parts
-from packhorse.collate.shapes import ShapeProbe, settle_masks, type_blank_columns
+from packhorse.collate.shapes import ShapeProbe, settle_masks, turn_time_first, type_blank_columns
 from packhorse.collate.stack import numbers_of, stack_rows
 from packhorse.collate.token_columns import finish_token_columns
 from packhorse.errors import DataError, PipelineError
@@ -106,6 +106,17 @@ class RowCollator(Collator):
         if isinstance(self.labels, str):
             checks.has_column(self.labels, columns)
             columns = {name: columns[name] for name in self.classifier_columns(list(columns))}
+        turned = turn_time_first(columns, self.probe, shapes, place)
+        batch = self._stack_and_pad(source, plan, visit, columns)
+        for name in turned:
+            key = LABELS if name == self.labels else name
+            batch.values[key] = np.ascontiguousarray(np.moveaxis(batch.values[key], 1, -1))
+        return batch
+
+    def _stack_and_pad(
+        self, source: Source, plan: Plan, visit: Visit, columns: Columns
+    ) -> Collated:
+        place, shapes = places(source, plan.rows), partial(self.probe.shapes, source, visit.trace)
         images = None
         if TOKENS in columns and _has_lists_of_images(columns):
             images = [image for row in columns.pop(IMAGES) for image in row]  # type: ignore[union-attr]

@@ -4,7 +4,7 @@ One batch can't tell whether a column varies in length, or has a value for each 
 may agree by chance. ``sources/sampling.py`` finds both.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from packhorse.collate.stack import numbers_of, stack_rows
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.sources.base import Source, as_columns
+from packhorse.sources.columns import Columns, RaggedValues
 from packhorse.sources.randomness import seeded
 from packhorse.sources.sampling import (
     ColumnPath,
@@ -27,7 +28,7 @@ from packhorse.sources.sampling import (
 from packhorse.sources.schema import LABELS
 from packhorse.sources.steps import Place
 from packhorse.sources.visit import Trace, Visit
-from packhorse.util.arrays import Ints, Ragged, is_array
+from packhorse.util.arrays import Ints, Ragged, as_numpy, is_array
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class ShapeProbe:
     """Whether even a column that comes as one array may be ragged in other rows."""
     single: bool = False
     """Whether each batch has one row, so that a part of a tuple is padded only if it is declared."""
+    last: tuple[str, ...] = ()
+    """The declared columns that are ragged along their last axis."""
     found: list[ColumnShapes] = field(default_factory=list, compare=False)
 
     def shapes(self, source: Source, trace: Trace | None = None) -> ColumnShapes:
@@ -56,10 +59,14 @@ class ShapeProbe:
                 else Trace(owns_generators=trace.owns_generators, guard=trace.guard)
             )
             batch_of = partial(self._batch_of_one, source, untimed)
-            sample = partial(sample_shapes, source, self.declared, batch_of)
+            sample = partial(sample_shapes, source, self.declared, batch_of, self.last)
             may_seed = source.info.user_code and untimed.owns_generators
             self.found.append(seeded(0, sample) if may_seed else sample())
         return self.found[0]
+
+    def is_time_last(self, source: Source, name: str) -> bool:
+        """Return whether a column is padded along its last axis."""
+        return name in self.shapes(source).time_last
 
     def _batch_of_one(self, source: Source, trace: Trace, rows: Ints) -> Any:
         fetched = source.fetch(rows, Visit(0, 0, rows, trace))
@@ -73,6 +80,27 @@ class ShapeProbe:
                 row[name] = numbers.split()[0][None]
                 row.setdefault(f"{name}_mask", ImpliedMask())
         return row
+
+
+def turn_time_first(
+    columns: Columns, probe: ShapeProbe, shapes: Callable[[], ColumnShapes], place: Place
+) -> list[str]:
+    """Turn features such as (80, T) so that they are padded as other columns are, and name them."""
+    turned = []
+    for name, column in columns.items():
+        is_features = isinstance(column, list) and getattr(column[0], "ndim", 0) > 1
+        is_features |= probe.needed and getattr(column, "ndim", 0) > 2
+        if is_features and name in shapes().time_last:
+            rows = list(map(as_numpy, column))  # type: ignore[arg-type]
+            for at in (at for at, row in enumerate(rows) if row.shape[:-1] != rows[0].shape[:-1]):
+                raise DataError(
+                    f"{place(at)}, column {show(name)}: its shape is {rows[at].shape}, and another "
+                    f"row's is {rows[0].shape}. Only its last axis is padded. Give the others one "
+                    "size, or pass collate= to .batch()."
+                )
+            columns[name] = RaggedValues(np.moveaxis(row, -1, 0) for row in rows)
+            turned.append(name)
+    return turned
 
 
 def settle_masks(

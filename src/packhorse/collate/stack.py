@@ -216,10 +216,12 @@ def _from_values(name: str, values: list[Any], place: Place) -> Any:
         return np.array(arrays)
     for row, array in enumerate(arrays):
         if array.ndim != arrays[0].ndim or array.shape[1:] != arrays[0].shape[1:]:
+            last = array.ndim > 1 and array.shape[:-1] == arrays[0].shape[:-1]
+            remedy = f" To pad the last axis, pass ragged={{{show(name)}: -1}}." * last
             raise DataError(
                 f"{place(row)}, column {show(name)}: its shape is {array.shape}, and another row's "
                 f"is {arrays[0].shape}. Only the first axis is padded. Give the rows one shape, or "
-                "pass collate= to .batch()."
+                f"pass collate= to .batch().{remedy}"
             )
     # An empty list has no type of its own, and must not turn whole numbers into floats.
     joined = np.concatenate([array for array in arrays if len(array)] or arrays)

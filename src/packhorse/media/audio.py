@@ -1,5 +1,6 @@
 """Decoding sound to float32 at one rate, with lengths that are known from the files' headers."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -25,6 +26,11 @@ if TYPE_CHECKING:
     from packhorse.store.metadata import DatasetMetadata
 
 _CHECKED_ROWS = 1000
+_FILTER_REACH = 512
+"""How far soxr's filter reaches, with room to spare, in samples of the lower of its two rates."""
+
+WINDOW = "packhorse.window"
+"""The key under which a row may ask for only a stretch of its samples, as they are once resampled."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +74,10 @@ class AudioDecoder(Decoder):
         with open_recording(stream) as sound:
             self._check_rate(rate := sound.file.samplerate)
             start, stop = self.span(sound, row)
+            first, last = row.get(WINDOW, (0, self._length(stop - start, rate)))
+            length = last - first
+            if WINDOW in row:
+                start, stop, first = self._around(first, last, start, stop, rate)
             frames, limit = stop - start, limits.AUDIO_SAMPLES
             if max(frames, self._length(frames, rate)) * sound.file.channels > limit.value:
                 raise ValueError(
@@ -78,10 +88,24 @@ class AudioDecoder(Decoder):
             samples = samples[:, 0] if samples.shape[1] == 1 else samples.mean(axis=1)
         if rate != self.rate:
             samples = require("soxr", "Resampling").resample(samples, rate, self.rate)
-        length = self._length(frames, rate)
+        samples = samples[first:]
         if len(samples) < length:
             return np.pad(samples, [(0, length - len(samples)), (0, 0)][: samples.ndim])
         return samples[:length]
+
+    def _around(self, first: int, last: int, start: int, stop: int, rate: int) -> tuple[int, ...]:
+        """Return the frames to decode for a window, and where it begins in what is made of them.
+
+        They reach beyond it, and begin where the two rates have a sample at the same time. So the
+        window is resampled as it would be within the whole.
+        """
+        if last > self._length(stop - start, rate):
+            raise ValueError("it is shorter than when its windows were planned")
+        common = math.gcd(rate, self.rate)
+        theirs, ours = rate // common, self.rate // common
+        reach = 0 if rate == self.rate else _FILTER_REACH * -(-self.rate // rate)
+        before, after = max(0, first - reach) // ours, -(-(last + reach) // ours)
+        return start + before * theirs, min(stop, start + after * theirs), first - before * ours
 
     def _length(self, frames: Any, rate: Any) -> Any:
         """Return the number of samples after resampling, rounded to the nearest."""
@@ -122,9 +146,13 @@ class AudioDecoder(Decoder):
             return 0, 0
 
     def _lengths(self, source: Source, rows: Ints) -> Ints:
+        return self.whole_lengths(source, rows, limits.AUDIO_SAMPLES.value)
+
+    def whole_lengths(self, source: Source, rows: Ints, most: int = 2**38) -> Ints:
+        """Return each row's samples by its header, which may claim at ``most`` so many frames."""
         frames, rates = self.headers(source, rows).T
         self._check_rates(source, rows, rates)
-        frames = np.minimum(frames, limits.AUDIO_SAMPLES.value)
+        frames = np.minimum(frames, most)
         return np.asarray(self._length(frames, np.maximum(rates, 1)))
 
     def _check_rates(self, source: Source, rows: Ints, rates: Ints) -> None:

@@ -74,11 +74,15 @@ class Decoder(Step):
             located, rows.generators() if self.random else (), strict=False
         ):
             row[GENERATOR] = generator
+        return {name: self.decode_located(located, rows)}
+
+    def decode_located(self, located: list[MediaItem], rows: StepRows) -> Column:
+        """Decode what ``locate`` has found for some rows."""
 
         def value_of(at: int) -> Any:
             return self.decode_item(located[at][0], partial(rows.place, at), located[at][1])
 
-        return {name: self.to_column(spread(rows.visit, value_of, range(len(located))))}
+        return self.to_column(spread(rows.visit, value_of, range(len(located))))
 
     def decode_item(self, item: Any, place: Callable[[], str], row: Mapping[str, Any] = {}) -> Any:
         """Decode a full path, a file's bytes or a decoded value. ``place`` names it in an error."""

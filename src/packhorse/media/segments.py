@@ -20,6 +20,8 @@ _NEMO = "audio_filepath"
 _STARTS = ("start", "begin", "onset")
 _ENDS = ("end", "stop", "offset")
 _ROWS = 4096
+ROUNDING = 0.1
+"""How many seconds rounding may have moved a time that is no whole number."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ class SegmentColumns:
 
 def _slack(seconds: Any) -> float:
     """Return how far rounding may have moved a time."""
-    return 1.0 if float(seconds).is_integer() else 0.1
+    return 1.0 if float(seconds).is_integer() else ROUNDING
 
 
 def _seconds(row: Mapping[str, Any], name: str | None) -> float | None:

@@ -1,7 +1,7 @@
 """Passes over a few columns, for splitting, sampling and fitting. They take bounded memory."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -212,8 +212,13 @@ def complete_rows(source: Source, columns: Sequence[str]) -> Ints:
     return np.concatenate(pieces)
 
 
-def lengths_of(source: Source, name: str) -> Ints:
-    """Return the length of each row of a column. One of whole numbers is taken to hold lengths."""
+def lengths_of(
+    source: Source, name: str, is_time_last: Callable[[Source, str], bool] | None = None
+) -> Ints:
+    """Return the length of each row of a column. One of whole numbers is taken to hold lengths.
+
+    ``is_time_last`` says whether a column of arrays has its length on their last axis.
+    """
     try:
         return sequences_of(source, name).lengths(np.arange(len(source)))
     except DataError:
@@ -225,6 +230,9 @@ def lengths_of(source: Source, name: str) -> Ints:
         values = column.numbers if isinstance(column, UntypedNumbers) else column
         if isinstance(values, Ragged):
             pieces.append(values.lengths())
+            continue
+        if is_time_last and getattr(values[0], "ndim", 0) > 1 and is_time_last(source, name):
+            pieces.append(np.array([np.shape(value)[-1] for value in values], np.int64))
             continue
         try:
             pieces.append(np.fromiter(map(len, values), np.int64, len(rows)))

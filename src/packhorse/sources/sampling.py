@@ -26,7 +26,7 @@ from packhorse.sources.columns import (
     rows_of,
     values_of,
 )
-from packhorse.sources.schema import IMAGES, LABELS, MASKS
+from packhorse.sources.schema import IMAGES, LABELS, MASKS, Role
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, is_array, size_of
 
@@ -208,6 +208,10 @@ class ColumnShapes:
     """For each column of lists, an array of its type with no entries."""
     ends: list[tuple[int, int]] = field(default_factory=list)
     """The first and the last token id of each row."""
+    time_last: set[str] = field(default_factory=set)
+    """The columns of features whose length is that of their last axis, such as (80, T)."""
+    _features: dict[str, dict[int, tuple[int, ...]]] = field(default_factory=dict)
+    """The shape of each column of floats that has several axes, by the number of the row."""
 
     def aligned_with(self, name: str) -> list[str]:
         """Return the other columns that have a value for each entry of one."""
@@ -243,6 +247,8 @@ class ColumnShapes:
             column = holder[key]
             lengths = self.lengths.setdefault(path, {})
             lengths[number] = len(column[0])
+            if len(path) == 1 and getattr(column, "ndim", 0) > 2 and "float" in str(column.dtype):
+                self._features.setdefault(key, {})[number] = tuple(column.shape[1:])
             if isinstance(column, np.ndarray):
                 self.empty[path] = column[0, :0].copy()
             if isinstance(holder.get(f"{key}_mask"), ImpliedMask) or len(set(lengths.values())) > 1:
@@ -250,12 +256,25 @@ class ColumnShapes:
             if path == (TOKENS,) and lengths[number] and np.ndim(column) == 2:
                 self.ends.append((int(column[0][0]), int(column[0][-1])))
 
+    def _find_time_axes(self, source: Source) -> None:
+        """Find the features that vary along their last axis alone, and measure them along it."""
+        for name, shapes in self._features.items():
+            varies = len({shape[:-1] for shape in shapes.values()}) == 1 < len({*shapes.values()})
+            if varies and source.schema[name].role in (Role.PLAIN, Role.SOUND):
+                self.time_last.add(name)
+            if name in self.time_last:
+                self.lengths[name,] = {number: shape[-1] for number, shape in shapes.items()}
+                self.ragged.add((name,))
+
 
 def sample_shapes(
-    source: Source, declared: tuple[str | int, ...], batch_of: Callable[[Ints], Any]
+    source: Source,
+    declared: tuple[str | int, ...],
+    batch_of: Callable[[Ints], Any],
+    time_last: tuple[str, ...] = (),
 ) -> ColumnShapes:
     """Find the shapes of columns from rows far apart. ``batch_of`` makes a batch of one row."""
-    shapes, size, faults = ColumnShapes(declared), 0, 0
+    shapes, size, faults = ColumnShapes(declared, time_last=set(time_last)), 0, 0
     try:
         total = len(source) if source.blocks.opener is None else 0
     except Exception:  # The stream will raise that when it is read.
@@ -275,6 +294,7 @@ def sample_shapes(
         size += size_of(row)
         if not shapes.lengths or (size > _MOST_BYTES and count > faults):
             break
+    shapes._find_time_axes(source)
     return shapes
 
 

@@ -18,6 +18,7 @@ from packhorse.sources.columns import Columns, Fetched, count_of
 from packhorse.sources.operators import Operator, operators
 from packhorse.sources.randomness import generators
 from packhorse.sources.schema import Field, Schema
+from packhorse.sources.selected import Selected
 from packhorse.sources.sequences import Sequences
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import MOST_PATHS, Watch
@@ -229,6 +230,32 @@ class Derived(Operator):
                 stride = -(-len(inner) // MOST_PATHS) if inner.blocks.bounds is None else 1
                 rows = np.arange(0, min(len(inner), stride * MOST_PATHS), stride or 1)
                 watch.add_paths(self.step.paths(inner, rows))
+
+
+class StepBehind(NamedTuple):
+    """The latest step that made a column, if it is among a source's operators."""
+
+    step: Step | None
+    source: Source
+    """The rows that the step is given, one for each row of the source that was asked."""
+    mapped: bool
+    """Whether a map of the user's may have changed the column since."""
+
+
+def step_behind(source: Source, column: str) -> StepBehind:
+    """Find the step that has made a column, beneath any selections, new names and maps."""
+    rows = np.arange(0 if source.info.streamed else len(source))
+    calls, names = source.info.calls, {None, column}
+    step, beneath = None, source
+    for each in operators(source):
+        if isinstance(each, Derived) and column in each.step.outputs:
+            step, beneath = each.step, each.inner
+            break
+        rows, column = each.inner_rows(rows), (each.renaming or {}).get(column, column)
+        names.add(column)
+        beneath = each.inner
+    mapped = any(call.column in names for call in calls[len(beneath.info.calls) :])
+    return StepBehind(step, Selected(beneath, rows), mapped)
 
 
 def has_steps(source: Source) -> bool:

@@ -96,6 +96,19 @@ class Chat(msgspec.Struct, frozen=True, omit_defaults=True):
         return f"Chat(vision={None if self.vision is None else self.vision.key}{more})"
 
 
+class Speech(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The mark of a dataset whose ``column`` is the input of a speech model, for sound at ``rate``."""
+
+    column: str
+    rate: int
+    mask: bool = False
+    """Whether the model takes an ``attention_mask``."""
+    fill: float = 0.0
+    """The value that pads samples."""
+    width: int = 0
+    """How many samples every clip is padded to, or 0 if to the longest of its batch."""
+
+
 class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     """What a store says of its rows, beside the rows themselves."""
 
@@ -132,6 +145,7 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     """For each class of a COCO file, the id that the file has for it."""
     normalized: tuple[str, ...] = ()
     """The columns of images that ``normalize`` has made arrays of, channels by height by width."""
+    speech: Speech | None = None
 
     def check_as_written(self, column: str, *, shown: bool = True) -> None:
         """Refuse to use a column's values as names if reading them as numbers lost a spelling.

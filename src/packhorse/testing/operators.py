@@ -416,6 +416,31 @@ def _audio(case: Case) -> None:
         case.change_rows(case.data.audio(name, rate=8000), lambda row: row | {name: [0.5, -0.25]})
 
 
+def _audio_windows(case: Case) -> None:
+    sound = struct.pack(">4s5I3h", b".snd", 24, 6, 3, 8000, 1, 2**14, -(2**13), 2**12)
+    unsampled = "sample" not in case.steps and importlib.util.find_spec("soundfile")
+    if unsampled and (name := _with_column(case, sound)):
+        cut = case.data.audio(name, rate=8000).audio_windows(
+            2 / 8000, overlap=1 / 8000, column=name
+        )
+        wanted = [[0.5, -0.25], [-0.25, 0.125]] * len(case.rows)
+        found = [row[name] for row in cut]
+        expect(count_rows(found) == count_rows(wanted), "audio_windows() gave other windows.")
+        case.data = case.data.remove_columns(name)
+
+
+def _speech(case: Case) -> None:
+    """Make a model's input beside the case, as its batches would have none of the other columns."""
+    sound = struct.pack(">4s5I", b".snd", 24, 800, 3, 8000, 1) + struct.pack(">2h", 2**14, 0) * 200
+    has_extras = all(map(importlib.util.find_spec, ("soundfile", "transformers")))
+    if has_extras and (name := _with_column(case, sound)):
+        extractor = require("transformers", "").Wav2Vec2FeatureExtractor(sampling_rate=8000)
+        made = case.data.audio(name, rate=8000).speech(extractor, text=None, column=name)
+        scaled = [np.allclose(row["input_values"], [1, -1] * 200) for row in made]
+        expect(scaled == [True] * len(case.rows), "speech() must scale each row's samples.")
+        case.data = case.data.remove_columns(name)
+
+
 def _stream(case: Case) -> None:
     """Pass the rows through each operator of a Stream that keeps them as they are, and back."""
     if isinstance(case.rows[0], dict) and not case.data._pipeline.order.shuffled:
@@ -526,6 +551,8 @@ ROW_OPERATORS: dict[str, Callable[[Case], None]] = {
     "center_crop": partial(_on_images, "center_crop", (1,), [[255]]),
     "normalize": partial(_on_images, "normalize", (0, 2), [[[0.5, 0.5]]]),
     "audio": _audio,
+    "audio_windows": _audio_windows,
+    "speech": _speech,
     "stream": _stream,
     "repeat": _repeat,
     "repeat_each": _repeat_each,

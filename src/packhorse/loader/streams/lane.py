@@ -375,7 +375,10 @@ class _LaneEpoch:
         elif isinstance(batcher, Packer):
             lengths, lost = _packed_lengths(pipeline, rows, whole)
         elif pipeline.cost_column is not None:
-            lengths = column_passes.lengths_of(rows, pipeline.cost_column)
+            probe = pipeline.collator.probe
+            lengths = column_passes.lengths_of(
+                rows, pipeline.cost_column, probe and probe.is_time_last
+            )
         if isinstance(batcher, Bucketer):
             check_fit(rows, lengths, batcher)
         return lengths, fit, lost
