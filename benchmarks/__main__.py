@@ -41,6 +41,7 @@ BENCHMARKS = (
     "heavy",
     "sleepy",
     "images",
+    "speech",
     "paths_memory",
     "brain_slices",
     "ct_slices",

@@ -33,7 +33,9 @@ FIELDS = {
     "store.metadata.Vision": "family token tokens patch processor settings size",
     "store.metadata.Chat": "vision generation weights",
     "store.metadata.DatasetMetadata": "source vocabulary origin_unit base notes classes rates "
-    "images chat tokenized group respelled never_masked boxes boxes_on category_ids normalized",
+    "images chat tokenized group respelled never_masked boxes boxes_on category_ids normalized "
+    "speech",
+    "store.metadata.Speech": "column rate mask fill width",
     "store.manifest.ManifestColumn": "name stem type",
     "store.manifest.ManifestFile": "dtype length checksum sample",
     "store.manifest.Manifest": "format version rows fingerprint about counts recipe columns files "

@@ -95,14 +95,14 @@ def test_times_that_are_no_seconds_of_the_file_are_refused(tmp_path, row, messag
     assert len(table.audio("audio_filepath", offset=None)[0]["audio_filepath"]) == 64000
 
 
-def test_a_duration_alone_cuts_only_where_it_is_known_to(tmp_path):
+@pytest.mark.parametrize("name", ["audio", "audio_filepath"])
+def test_a_duration_alone_cuts_only_where_it_is_asked_to(tmp_path, name):
     rows = [{"duration": each} for each in (3.96, 4000, 1.5)]
-    table, _ = manifest(tmp_path, rows, column="audio")
-    assert [len(table.audio()[n]["audio"]) for n in (0, 1)] == [64000] * 2
+    table, _ = manifest(tmp_path, rows, column=name)
+    assert [len(table.audio(name)[n][name]) for n in (0, 1)] == [64000] * 2
     with pytest.raises(ph.DataError, match='line 3, .*lasts 4 seconds.*duration="duration"'):
-        table.audio()[2]
-    assert len(table.audio(duration="duration")[2]["audio"]) == 24000
-    assert len(manifest(tmp_path, rows)[0].audio("audio_filepath")[2]["audio_filepath"]) == 24000
+        table.audio(name)[2]
+    assert len(table.audio(name, duration="duration")[2][name]) == 24000
 
 
 @pytest.mark.parametrize(

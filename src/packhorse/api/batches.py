@@ -12,7 +12,13 @@ from packhorse.api.chain import LONGEST, Chain
 from packhorse.api.detection import with_boxes, with_detector
 from packhorse.api.images import with_image_type
 from packhorse.api.isolation import check_packs
-from packhorse.api.speech import samples_in, sound_lengths, speech_in, timed_column
+from packhorse.api.speech import (
+    samples_in,
+    sound_lengths,
+    speech_in,
+    timed_column,
+    with_checked_durations,
+)
 from packhorse.api.stages import with_stages
 from packhorse.collate.chats import ChatCollator
 from packhorse.collate.packs import PackCollator
@@ -117,8 +123,8 @@ class BatchOperators(Chain):
         it is truncated, but a chat is dropped. ``pad_id`` pads token ids in place of the tokenizer's
         own. ``ragged`` names columns whose lengths vary, if a sample of the rows does not show that.
         Features such as (80, T) are padded along their last axis if only that varies, or with
-        ``ragged={"features": -1}``. A ragged part of a tuple comes as ``(values, mask)``, and is named by its index.
-        The default side is the right, and for prompts the left.
+        ``ragged={"features": -1}``. A ragged part of a tuple comes as ``(values, mask)``, and is named
+        by its index. The default side is the right, and for prompts the left.
 
         With ``dummy_image``, a rank that has no image in a step in which another has one gets a blank
         one without labels, since sharded training hangs otherwise.
@@ -241,7 +247,7 @@ class BatchOperators(Chain):
             if cells is not None or lengths is not None or max_length is not None:
                 raise PipelineError(
                     "max_seconds= counts the sound as it is decoded, so leave out max_tokens=, "
-                    "lengths= and max_length=. A column of durations is named in .audio()."
+                    "lengths= and max_length=. It reads a column called duration by itself."
                 )
             cells = samples_in("max_seconds", max_seconds, timed_column(pipeline.source)[1])
         speech = speech_in(pipeline.source)
@@ -587,11 +593,12 @@ def _check_speech(source: Source, padding: PaddingRule) -> None:
 
 def _with_durations(pipeline: Pipeline, budget: int | None, probe: ShapeProbe) -> Pipeline:
     """Return the pipeline that is planned by its samples of sound."""
-    source, (column, _) = pipeline.source, timed_column(pipeline.source)
+    source, (column, rate) = pipeline.source, timed_column(pipeline.source)
     if source.info.streamed:
         return _with_costs(pipeline, column, None, probe)
     costs = sound_lengths(source, column, lambda _, most: most > (budget or 2**62))
-    return replace(pipeline, cost_column=column, costs=costs)
+    source = with_checked_durations(source, column, costs, rate)
+    return replace(pipeline, source=source, cost_column=column, costs=costs)
 
 
 def _check_seconds(pipeline: Pipeline, bucketer: Bucketer, seconds: float) -> None:

@@ -21,7 +21,7 @@ from packhorse.sources.columns import values_of
 from packhorse.sources.provenance import places
 from packhorse.sources.sampling import sound_columns
 from packhorse.sources.selected import Selected
-from packhorse.sources.steps import step_behind
+from packhorse.sources.steps import Derived, step_behind
 from packhorse.store.metadata import Speech
 from packhorse.util import checks
 from packhorse.util.arrays import Array, Ints
@@ -100,7 +100,10 @@ class SpeechOperators(ColumnOperators):
         _check_free(
             step.outputs, [name for name in source.schema.names if name != column], "speech"
         )
-        return self._fitting(step, unknown, overflow)._derive(step)
+        kept = self._fitting(step, unknown, overflow)
+        if unknown == "drop" and text is not None:  # A random map may yet bring other characters.
+            step = replace(step, labeller=speech_models.letter_labels(tokenizer, case, "error"))
+        return kept._derive(step)
 
     def _fitting(self, step: "SpeechInputs", unknown: str, overflow: str) -> Self:
         """Check all rows now where that decodes no sound, and leave out those that the user drops."""
@@ -282,6 +285,20 @@ def sound_lengths(source: Source, column: str, matters: Callable[[Ints, Ints], A
     if (speech := speech_in(source)) is not None and speech.width:
         return np.full(len(source), speech.width)
     return column_passes.lengths_of(source, column)
+
+
+def with_checked_durations(source: Source, column: str, planned: Ints, rate: int) -> Source:
+    """Return the source that holds each row to the duration in its table, if it was planned by that."""
+    from packhorse.media.audio import AudioDecoder
+    from packhorse.media.durations import AsPlanned
+    from packhorse.media.speech import SpeechInputs
+
+    step, beneath, mapped = step_behind(source, column)
+    if isinstance(step, SpeechInputs) and not step.features.speech.width and not mapped:
+        step, _, mapped = step_behind(beneath, step.inputs[0])
+    if mapped or not isinstance(step, AudioDecoder) or step.segments is None:
+        return source
+    return Derived(source, AsPlanned((column,), planned, rate))
 
 
 def speech_in(source: Source) -> Speech | None:

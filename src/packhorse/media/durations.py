@@ -1,20 +1,23 @@
 """How long each row's sound is, from a manifest's durations where they can be trusted.
 
-The decoder cuts a row to its duration, or refuses a file that is longer than rounding explains. So a
-plan that is made from the durations holds, though few of the files are opened for it.
+The decoder refuses a file that is longer than rounding explains, and ``AsPlanned`` one that is
+shorter. So a plan that is made from the durations holds, though few of the files are opened for it.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from numbers import Real
 
 import numpy as np
 
-from packhorse.errors import warn
+from packhorse.errors import DataError, warn
 from packhorse.media.audio import AudioDecoder
 from packhorse.media.segments import ROUNDING
 from packhorse.messages import show
 from packhorse.sources.base import PASS_ROWS, Source
-from packhorse.sources.columns import Column, UntypedNumbers, values_of
+from packhorse.sources.columns import Column, Columns, UntypedNumbers, values_of
+from packhorse.sources.schema import Field
+from packhorse.sources.steps import Step, StepRows
 from packhorse.sources.visit import Visit
 from packhorse.util.arrays import Array, Ints
 
@@ -32,18 +35,69 @@ def planned_lengths(
     measure, rate = decoder.measurer(source), decoder.rate
     seconds, cut = _stated(decoder, source, rows)
     known = (seconds > 0) & (seconds < 1e9)
+    seconds = np.where(known, seconds, 0)
+
+    def is_wrong(some: Ints, samples: Ints) -> bool:
+        """Return whether a row that was measured belies its duration, and warn of the first."""
+        stated, real = seconds[some], samples / rate
+        slack = np.where(stated == np.round(stated), 1, ROUNDING)
+        wrong = np.flatnonzero((stated > 0) & (real > 0) & (np.abs(real - stated) > slack))
+        for at in wrong[:1].tolist():
+            warn(
+                f"{source.provenance.place(int(rows[some[at]]))}: the table gives it {stated[at]:.6g} "
+                f"seconds, and {show(decoder.inputs[0])} lasts {real[at]:.6g}. The files' headers "
+                "are used instead. Mend the durations, or pass duration=None to .audio()."
+            )
+        return len(wrong) > 0
+
+    spread = np.flatnonzero(known)[:: -(-int(known.sum()) // _CHECKED_ROWS) or 1]
+    if len(spread) and is_wrong(spread, measure(rows[spread])):
+        return measure(rows)
     if not cut:  # The decoder lets a whole number be off by a second.
         known &= seconds != np.round(seconds)
-    if not _agree(decoder, source, rows[known], seconds[known]):
-        return measure(rows)
-    seconds = np.where(known, seconds, 0)
     spare = 0 if cut else _last_digit(seconds)
     lengths = np.round((seconds + spare) * rate).astype(np.int64)
     slack = round(2 * ROUNDING * rate)
-    doubtful = ~known | matters(lengths - slack, lengths + slack)
-    if doubtful.any():
+    doubtful = np.flatnonzero(~known | matters(lengths - slack, lengths + slack))
+    if len(doubtful):
         lengths[doubtful] = measure(rows[doubtful])
+        is_wrong(doubtful, lengths[doubtful])
     return lengths
+
+
+@dataclass(frozen=True, eq=False)
+class AsPlanned(Step):
+    """Refuses sound that is shorter than was ``planned``, by more than rounding explains.
+
+    Its file may have been cut short, or be another row's, so that its transcript is not what is said.
+    """
+
+    inputs: tuple[str]
+    planned: Ints
+    rate: int
+
+    decodes = True
+
+    def __call__(self, columns: Columns, rows: StepRows) -> Columns:
+        planned = self.planned[rows.numbers] / self.rate
+        real = np.fromiter(map(len, values_of("", columns[self.inputs[0]])), float) / self.rate
+        slack = np.where(planned == np.round(planned), 1, 2 * ROUNDING)
+        for at in np.flatnonzero(planned - real > slack)[:1].tolist():
+            raise DataError(
+                f"{rows.place(at)}: the table gives it about {planned[at]:.1f} seconds, and its sound "
+                f"lasts {real[at]:.6g}. Mend the row, or pass duration=None to .audio() to go by the "
+                "files' headers."
+            )
+        return columns
+
+    def output(self, given: Field) -> Field:
+        return given
+
+    def key(self, source: Source) -> object:
+        return "as planned"
+
+    def describe(self) -> str:
+        return ""
 
 
 def _stated(decoder: AudioDecoder, source: Source, rows: Ints) -> tuple[Array, bool]:
@@ -73,22 +127,3 @@ def _last_digit(seconds: Array) -> float:
     """Return the unit that some times were rounded to, or 0 if they have many digits."""
     units = (0.1, 0.01, 0.001)
     return next((u for u in units if np.allclose(np.round(seconds / u) * u, seconds, 0, 1e-5)), 0)
-
-
-def _agree(decoder: AudioDecoder, source: Source, rows: Ints, seconds: Array) -> bool:
-    """Return whether a few files from all over last as long as the table says, and warn if not."""
-    if not len(rows):
-        return True
-    some = np.unique(np.linspace(0, len(rows) - 1, _CHECKED_ROWS).astype(np.int64))
-    frames, rates = decoder.headers(source, rows[some]).T
-    real = frames / np.maximum(rates, 1)
-    # The decoder ends a segment with its file, if rounding to whole seconds explains that.
-    slack = np.where(seconds[some] == np.round(seconds[some]), 1, ROUNDING)
-    for at in np.flatnonzero((rates > 0) & (np.abs(real - seconds[some]) > slack))[:1].tolist():
-        warn(
-            f"{source.provenance.place(int(rows[some[at]]))}: the table gives it "
-            f"{seconds[some[at]]:.6g} seconds, and {show(decoder.inputs[0])} lasts {real[at]:.6g}. So "
-            "the header of every file is read instead. Mend the durations to save that time."
-        )
-        return False
-    return True

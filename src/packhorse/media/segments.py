@@ -16,7 +16,6 @@ from packhorse.sources.visit import Visit
 from packhorse.util import checks
 
 _WHOLE = "To read whole files, pass offset=None."
-_NEMO = "audio_filepath"
 _STARTS = ("start", "begin", "onset")
 _ENDS = ("end", "stop", "offset")
 _ROWS = 4096
@@ -97,7 +96,7 @@ def find_segment_columns(
     source: Source, column: str, offset: str | None, duration: str | None, end: str | None
 ) -> SegmentColumns | None:
     """Check the arguments of ``.audio()`` that name times, and settle "auto" by the columns' names."""
-    names, duration_cuts = source.schema.names, duration != "auto" or column == _NEMO
+    names, duration_cuts = source.schema.names, duration != "auto"
     by_lowercase = {name.lower(): name for name in sorted(names)}
     if duration == "auto":
         duration = by_lowercase.get("duration") if offset and end is None else None
