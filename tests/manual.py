@@ -17,6 +17,7 @@ MODELS = [
     "openai-community/gpt2",
     "google-bert/bert-base-uncased",
     "google-t5/t5-small",
+    "openai/whisper-tiny",
     *(f"HuggingFaceTB/Smol{n}-Instruct" for n in ("LM2-135M", "VLM-256M")),
 ]
 
@@ -109,6 +110,8 @@ def furnish(folder):
     write_jsonl(folder / "rated.jsonl", [chat | {"label": n % 2 == 0} for n in range(8)])
     write_jsonl(folder / "pictured.jsonl", [chat | {"image": "photos/cat/0.png"}])
     soundfile.write(folder / "clips/a.wav", np.zeros(800), 8000)
+    spoken = {"audio_filepath": "clips/a.wav", "duration": 0.1, "text": "A"}
+    write_jsonl(folder / "manifest.jsonl", [spoken] * 2)
 
     pairs(folder / "scans", [6] * 5, (8, 8))
     for name, count in (("imagesTr", 5), ("labelsTr", 5), ("imagesTs", 2)):
