@@ -16,7 +16,7 @@ import packhorse as ph
 from benchmarks.harness import Contender, bar, race
 
 RATE, CLIPS, EPOCHS, SECONDS, WHISPER_ROWS = 16_000, 600, 2, 200, 16
-WORDS = "THE FERRY LEFT AT NOON AND WE ALL WATCHED IT GO OUT PAST A GREY HARBOUR WALL".split()
+SENTENCE = "THE FERRY LEFT AT NOON AND WE ALL WATCHED IT GO OUT PAST A GREY HARBOUR WALL"
 
 
 def write_manifest(folder, ending):
@@ -26,7 +26,7 @@ def write_manifest(folder, ending):
     sound = 0.2 * np.sin(900 * time) * np.sin(9 * time) + rng.normal(0, 0.01, len(time))
     for n, samples in enumerate(rng.integers(2 * RATE, 15 * RATE, CLIPS).tolist()):
         soundfile.write(path := folder / f"{n}.{ending}", sound[n : n + samples], RATE)
-        text = " ".join(rng.choice(WORDS, 3 * samples // RATE))
+        text = " ".join(rng.choice(SENTENCE.split(), 3 * samples // RATE))
         rows.append({"audio": path.name, "duration": samples / RATE, "text": text})
         cuts.append(cut := lhotse.Recording.from_file(path).to_cut())
         cut.supervisions = [lhotse.SupervisionSegment(cut.id, str(n), 0, cut.duration, text=text)]

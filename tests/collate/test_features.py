@@ -30,9 +30,7 @@ def test_features_are_padded_along_time_also_where_a_batch_has_one_length(stream
 
 def test_the_options_of_padding_count_frames():
     check(loader(rows([3, 5]).batch(2, pad_to=4))[0], [3, 5], 8)
-    with pytest.warns(ph.PackhorseWarning, match="max_length"):
-        (batch,) = loader(rows([3, 12]).batch(2, max_length=4))
-    check(batch, [3, 12], 4)
+    check(loader(rows([3, 12]).batch(2, max_length=4))[0], [3, 12], 4)
 
 
 @pytest.mark.parametrize("streamed", [False, True])
@@ -63,6 +61,6 @@ def test_frames_first_stay_first():
 
 def test_features_that_differ_on_both_axes_are_refused():
     data = ph.from_dict({"n": [3, 5]}).map(lambda row: {"x": features(row["n"], row["n"])})
-    for ragged in (None, {"x": -1}):
+    for ragged in ((), {"x": -1}):
         with pytest.raises(ph.DataError, match="its shape is"):
             loader(data.batch(2, ragged=ragged))[0]

@@ -603,7 +603,8 @@ def _with_durations(pipeline: Pipeline, budget: int | None, probe: ShapeProbe) -
 
 def _check_seconds(pipeline: Pipeline, bucketer: Bucketer, seconds: float) -> None:
     """Refuse a clip that is over ``max_seconds`` by itself."""
-    assert pipeline.costs is not None and bucketer.max_tokens is not None
+    assert pipeline.costs is not None
+    assert bucketer.max_tokens is not None
     widths, rate = bucketer.widths(pipeline.costs), timed_column(pipeline.source)[1]
     for row in np.flatnonzero(widths > bucketer.max_tokens)[:1].tolist():
         raise DataError(

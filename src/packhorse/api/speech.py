@@ -53,8 +53,9 @@ class SpeechOperators(ColumnOperators):
         Rows keep their other columns, and batches leave them out, so ``model(**batch)`` works.
 
         Whisper's labels begin with a ``language``, or each row's in ``language_column``, and a
-        ``task``. For CTC, ``case`` brings the transcripts to the vocabulary's, and ``unknown`` says what
-        becomes of a character that it lacks: an error, removed, the unknown token, or a dropped row.
+        ``task``. For CTC, ``case`` brings the transcripts to the vocabulary's, and ``unknown`` says
+        what becomes of a character that it lacks: an error, removal, the unknown token, or a
+        dropped row.
 
         ``overflow`` says what becomes of a row that the model can't take: more sound or more labels
         than Whisper has room for, or more labels than CTC has frames. Nothing is ever truncated.

@@ -75,7 +75,8 @@ class SpeechInputs(Step):
 
     def labels(self, columns: Columns, place: Place) -> Labels:
         """Make the labels of some rows from the columns that are consulted."""
-        assert self.text is not None and self.labeller is not None
+        assert self.text is not None
+        assert self.labeller is not None
         texts = values_of(self.text, columns[self.text])
         if not set(map(type, texts)) <= {str}:
             for at in (at for at, text in enumerate(texts) if not isinstance(text, str)):

@@ -102,7 +102,8 @@ def _mel_powers(spectra: Array, filters: Array, scale: float) -> Array:
     mels = np.zeros((len(filters), frames), np.float32)
     for mel in range(len(filters)):
         for at in range(bins):
-            if weight := np.float32(filters[mel, at] * scale):
+            weight = np.float32(filters[mel, at] * scale)
+            if weight != 0:
                 for frame in range(frames):
                     mels[mel, frame] += weight * powers[at, frame]
     return mels
