@@ -144,7 +144,7 @@ class SoundWindows(Source):
 
     @cached_property
     def provenance(self) -> Provenance:
-        return _WindowProvenance(self._whole.provenance, self._cuts.rows)
+        return _CutProvenance(self._whole.provenance, self._cuts.rows)
 
     def sequences(self, column: str) -> Sequences | None:
         if column == self._column:
@@ -160,7 +160,7 @@ class SoundWindows(Source):
         return ArrowRows.of(self, lambda rows: 4 * self._cuts.lengths[rows])
 
 
-class _WindowProvenance(SelectedProvenance):
+class _CutProvenance(SelectedProvenance):
     """Windows are numbered by themselves, and come from where their recordings do."""
 
     @property
