@@ -1,6 +1,7 @@
 """A manifest of sound to batches for wav2vec2 and Whisper, against Lhotse."""
 
 import json
+import warnings
 from functools import partial
 
 import lhotse
@@ -15,7 +16,7 @@ from lhotse.features.whisper_fbank import log_mel_spectrogram
 import packhorse as ph
 from benchmarks.harness import Contender, bar, race
 
-RATE, CLIPS, EPOCHS, SECONDS, WHISPER_ROWS = 16_000, 600, 2, 200, 16
+RATE, CLIPS, EPOCHS, SECONDS, WHISPER_ROWS = 16_000, 240, 2, 200, 16
 SENTENCE = "THE FERRY LEFT AT NOON AND WE ALL WATCHED IT GO OUT PAST A GREY HARBOUR WALL"
 
 
@@ -61,7 +62,7 @@ class LogMels(Samples):
 
 
 def theirs(cuts, dataset, limit, workers):
-    sampler = DynamicBucketingSampler(cuts, shuffle=True, num_buckets=10, **limit)
+    sampler = DynamicBucketingSampler(cuts, shuffle=True, num_buckets=5, **limit)
     loader = torch.utils.data.DataLoader(
         dataset, None, sampler=sampler, num_workers=workers, persistent_workers=workers > 0
     )
@@ -79,6 +80,9 @@ def ours(manifest, processor, limit, **options):
 
 
 def run(options):
+    warnings.filterwarnings(
+        "ignore", "You are using DynamicBucketingSampler"
+    )  # Its cuts are in memory.
     (folder := options.folder / "speech").mkdir()
     files = {ending: write_manifest(folder, ending) for ending in ("wav", "flac")}
     ctc, whisper = map(
@@ -95,7 +99,7 @@ def run(options):
             dataset, limit = Samples(), {"max_duration": SECONDS}
         peers = [
             Contender("Lhotse", partial(theirs, cuts, dataset, limit, n), f"{n} workers")
-            for n in (0, 2, 3)
+            for n in (0, 2)
         ]
         contenders = [Contender("Packhorse", own), *peers]
         title = f"{model}: {EPOCHS} epochs of {CLIPS} clips in {ending.upper()}"

@@ -148,6 +148,21 @@ class TestWav2Vec2:
             assert batch.keys() == expected.keys()
             assert all(np.array_equal(batch[name], expected[name]) for name in batch)
 
+    def test_a_mixture_gives_the_models_batches(self, tmp_path, ctc):
+        data, _ = manifest(tmp_path)
+        mixture = ph.mix({"a": data.speech(ctc), "b": data.take(2).speech(ctc)}, {"a": 1, "b": 1})
+        batch = next(iter(loader(mixture.bucket(max_seconds=5))))
+        assert list(batch) == ["input_values", "attention_mask", "labels"]
+        with pytest.raises(ph.PipelineError, match="for one model"):
+            ph.mix({"a": data.speech(ctc), "b": data}, {"a": 1, "b": 1})
+
+    def test_an_audit_and_a_report_go_by_the_sound(self, tmp_path, ctc):
+        made = manifest(tmp_path, texts=["YES"])[0].speech(ctc)
+        splits = {"train": made.select([0, 1, 2]), "test": made.select([2, 3, 4])}
+        assert len(ph.audit(splits).leaks) == 1
+        ph.report(made, tmp_path / "report.html")
+        assert "YES" in (tmp_path / "report.html").read_text()
+
     def test_a_short_file_is_refused_behind_the_model_too(self, tmp_path, ctc):
         data, _ = manifest(tmp_path, [0.51] * 40, ["A"], stated=[0.51, 0.93] + [0.51] * 38)
         with pytest.raises(ph.DataError, match="line 2: .*about 0.9 seconds"):

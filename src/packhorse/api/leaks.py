@@ -61,7 +61,7 @@ def check_subset(call: str, whole: Source, subset: Source, rest: Source | None =
         parts = sorted([*some, latest], key=lambda part: part.size)
         divided = rest is not None or sum(part.size for part in parts) == len(whole)
         if divided and _has_leak(parts, _places(cut), reach):
-            if cut.info.about.rates and cut.blocks.opener is None:
+            if (cut.info.about.rates or cut.info.about.speech) and cut.blocks.opener is None:
                 raise PipelineError(
                     f"The rows of this .{call} share recordings with those of a .{some[0].call} of "
                     "the other rows. A model would be tested on what it has learned. Use .split(), "

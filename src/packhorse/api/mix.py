@@ -258,6 +258,11 @@ def merge_metadata(
             f"The sources must have the same columns of boxes, found {listing(kinds)}. Declare them "
             "with .images(column, boxes=), and rename or remove columns until they agree."
         )
+    if len(speech := {about.speech for about in abouts.values()}) > 1:
+        raise PipelineError(
+            "The sources' sound must be for one model. Call .speech() on every source with the same "
+            "processor, or once on the mixture."
+        )
     classes: dict[str, Any] = {}
     rates: dict[str, Any] = {}
     for name, about in abouts.items():
@@ -277,6 +282,7 @@ def merge_metadata(
         next(iter(abouts.values())).origin_unit,
         classes=classes,
         rates=rates,
+        speech=speech.pop(),
         boxes=boxes,
         normalized=tuple(sorted({name for each in abouts.values() for name in each.normalized})),
         boxes_on=next(iter(abouts.values())).boxes_on,

@@ -106,7 +106,8 @@ def choose_columns(
         and name not in texts
         and pc.any(pc.invert(pc.string_is_ascii(table[name].cast(pa.large_string())))).as_py()
     ]
-    sounds = split.source.schema.having(Role.SOUND)
+    speech = split.source.info.about.speech
+    sounds = [*split.source.schema.having(Role.SOUND), *([speech.column] if speech else [])]
     content = [n for n in inputs if n in (*_CONTENT, *images, *sounds)]
     # A long note beside many features is no text corpus.
     compared = columns or content or (texts if len(inputs) <= 2 * len(texts) + 2 else [])

@@ -1,6 +1,7 @@
 """Opening a sound file, to learn its true length and to read any stretch of its samples."""
 
 import io
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -55,7 +56,7 @@ class Recording:
 def open_recording(stream: IO[bytes]) -> Iterator[Recording]:
     """Open a file of any format that libsndfile reads."""
     opener = require("soundfile", "Audio").SoundFile
-    with opener(stream) as file:
+    with opener(_path_for(stream) or stream) as file:
         frames, recounted = file.frames, None
         last_seek = frames if file.seekable() else 0
         if file.format in ("OGG", "MP3"):
@@ -70,6 +71,15 @@ def open_recording(stream: IO[bytes]) -> Iterator[Recording]:
             return
     with opener(recounted[0]) as file:
         yield Recording(file, recounted[1], recounted[1])
+
+
+def _path_for(stream: IO[bytes]) -> bytes | None:
+    """Return the path of a WAV or FLAC file on disk, which libsndfile then reads without the GIL."""
+    if os.name != "posix" or not isinstance(stream, io.BufferedReader):
+        return None
+    name = getattr(stream, "name", None)
+    plain = isinstance(name, str) and stream.peek(4)[:4] in (b"RIFF", b"fLaC")
+    return os.fsencode(stream.name) if plain else None
 
 
 def _last_page_samples(stream: IO[bytes], frames: int) -> int:

@@ -133,7 +133,8 @@ class SpeechInputs(Step):
         return f"made into {self.features.speech.column}"
 
     def about(self, about: DatasetMetadata) -> DatasetMetadata:
-        return about.changed(speech=self.features.speech)
+        rates = {name: rate for name, rate in about.rates.items() if name != self.inputs[0]}
+        return about.changed(speech=self.features.speech, rates=rates)
 
     def size(self) -> int:
         return 1 << 20
