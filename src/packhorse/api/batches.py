@@ -626,7 +626,7 @@ def _with_costs(
         return replace(pipeline, costs=row_passes.copy_lengths(source, given))
     assert column is not None
     checks.has_column(column, source.schema.names)
-    lengths = column_passes.lengths_of(source, column, probe and probe.is_time_last)
+    lengths = column_passes.lengths_of(source, column, probe.is_time_last if probe else None)
     return replace(pipeline, costs=row_passes.copy_lengths(source, lengths))
 
 

@@ -66,7 +66,8 @@ class Recordings(NamedTuple):
     @classmethod
     def of(cls, decoder: AudioDecoder, source: Source) -> "Recordings":
         """Read the names and the offsets. A file's bytes are named by where they came from."""
-        (column,), names, offsets = decoder.inputs, [], []
+        (column,), names = decoder.inputs, []
+        offsets: list[float | None] = []
         offset = None if decoder.segments is None else decoder.segments.offset
         for start in range(0, len(source), 64):  # The rows may hold the bytes of long files.
             rows = np.arange(start, min(start + 64, len(source)))
@@ -76,7 +77,7 @@ class Recordings(NamedTuple):
                 named = path is not None and not isinstance(path, bytes)
                 names.append(str(path) if named else source.provenance.place(row))
             offsets += [0] * len(rows) if offset is None else values_of(offset, found[offset])
-        return cls(decoder, source, names, np.nan_to_num(np.array(offsets, float)))
+        return cls(decoder, source, names, np.nan_to_num(np.array(offsets, np.float64)))
 
 
 class SoundWindows(Source):

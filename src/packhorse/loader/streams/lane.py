@@ -377,7 +377,7 @@ class _LaneEpoch:
         elif pipeline.cost_column is not None:
             probe = pipeline.collator.probe
             lengths = column_passes.lengths_of(
-                rows, pipeline.cost_column, probe and probe.is_time_last
+                rows, pipeline.cost_column, probe.is_time_last if probe else None
             )
         if isinstance(batcher, Bucketer):
             check_fit(rows, lengths, batcher)
