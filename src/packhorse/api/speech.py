@@ -27,7 +27,7 @@ from packhorse.util import checks
 from packhorse.util.arrays import Array, Ints
 
 if TYPE_CHECKING:
-    from packhorse.media.speech import SpeechInputs
+    from packhorse.api.speech_inputs import SpeechInputs
 
 
 class SpeechOperators(ColumnOperators):
@@ -64,7 +64,7 @@ class SpeechOperators(ColumnOperators):
         >>> clips.speech("openai/whisper-tiny", language="en").batch(8)  # doctest: +SKIP
         """
         from packhorse.api import speech_models
-        from packhorse.media.speech import SpeechInputs
+        from packhorse.api.speech_inputs import SpeechInputs
 
         self._check_place("speech(model)")
         checks.one_of("task", task, (None, "transcribe", "translate"))
@@ -274,9 +274,9 @@ def sound_lengths(source: Source, column: str, matters: Callable[[Ints, Ints], A
 
     ``matters`` is as for ``planned_lengths``.
     """
+    from packhorse.api.speech_inputs import SpeechInputs
     from packhorse.media.audio import AudioDecoder
     from packhorse.media.durations import planned_lengths
-    from packhorse.media.speech import SpeechInputs
 
     step, beneath, _ = step_behind(source, column)
     if isinstance(step, SpeechInputs):
@@ -290,9 +290,9 @@ def sound_lengths(source: Source, column: str, matters: Callable[[Ints, Ints], A
 
 def with_checked_durations(source: Source, column: str, planned: Ints, rate: int) -> Source:
     """Return the source that holds each row to the duration in its table, if it was planned by that."""
+    from packhorse.api.speech_inputs import SpeechInputs
     from packhorse.media.audio import AudioDecoder
     from packhorse.media.durations import AsPlanned
-    from packhorse.media.speech import SpeechInputs
 
     step, beneath, mapped = step_behind(source, column)
     if isinstance(step, SpeechInputs) and not step.features.speech.width and not mapped:
