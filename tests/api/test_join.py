@@ -194,6 +194,16 @@ def test_patches_of_cached_scans_know_what_was_joined_before_or_after(tmp_path):
             patches([50, 51], first).load_state_dict(patches([51, 50], first).state_dict())
 
 
+def test_paths_that_may_name_a_patient_stay_out_of_errors(tmp_path):
+    (tmp_path / "Doe").mkdir()
+    scans, files = pairs(tmp_path / "Doe", (1, 1))[0], ph.from_dict({"image": ["Doe/ct_0.dcm"]})
+    for data in (scans, files):
+        for key in ("Doe/ct_0", "Doe/other"):
+            with pytest.raises(ph.DataError, match="its path is not in") as error:
+                data.join({"image": [key], "y": [1]}, on="image")
+            assert "Doe" not in str(error.value)
+
+
 def test_scans_without_ids_are_not_joined_by_their_positions():
     scans, calls = made([2, 3])
     with pytest.raises(ph.PipelineError, match="only counts the scans"):

@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from packhorse.errors import DataError
+from packhorse.formats.dicom import may_name_patient
 from packhorse.messages import count, listing, show
 from packhorse.passes.key_columns import TEXT, first_true, key_column
-from packhorse.scans.join_keys import check_is_id
+from packhorse.scans.join_keys import check_is_id, scan_paths
 from packhorse.sources.base import Source
 from packhorse.util.arrays import Ints
 
@@ -54,8 +55,17 @@ class JoinSide:
             )
         return keys.cast(pa.int64())
 
+    def is_private(self, row: int) -> bool:
+        """Return whether a row's key must stay out of messages."""
+        return any(
+            may_name_patient(keys[row].as_py()) or scan_paths(self.source, name) is not None
+            for name, keys in zip(self.names, self.keys, strict=True)
+        )
+
     def key(self, row: int) -> str:
-        """Show a row's key."""
+        """Show a row's key, unless it is the path of a scan or of DICOM, which may name a patient."""
+        if self.is_private(row):
+            return "its path"
         values = [keys[row].as_py() for keys in self.keys]
         return show(values[0] if len(values) == 1 else tuple(values))
 
@@ -167,7 +177,7 @@ class Matcher:
         if (twins := _first_repeat(ours[distinct])) is not None:
             first, second = distinct[list(twins)].tolist()
             raise DataError(
-                f"{self.data.describe(second)} and {self.data.key(first)} are one key under "
+                f"{self.data.describe(second)} is one key with that of {self.data.place(first)} under "
                 f"match={show(self.match)}, so they would get the same values. Give the table their "
                 'folders too and pass match="path", or add a column of keys with .add_column().'
             )
@@ -184,7 +194,9 @@ class Matcher:
             near = rule._look_up(our_codes, np.where(unused, their_codes, -1))
             if (hits := np.flatnonzero(lacking & (near >= 0))).size:
                 row, other = int(hits[0]), int(near[hits[0]])
-                cause = f"It has {self.table.key(other)}, in {self.table.place(other)}. " + (
+                hidden = self.data.is_private(row) or self.table.is_private(other)
+                like = "one like it" if hidden else self.table.key(other)
+                cause = f"It has {like}, in {self.table.place(other)}. " + (
                     "If they are one key, mend its case or spaces in a .map(), or for leading zeros "
                     "pass ignore_zeros=True. If they are two, leave that row out of the table."
                     if rule.loose
@@ -193,6 +205,8 @@ class Matcher:
                 break
         if cause is None and lacking.all():
             some = f"Its first key is {self.table.key(0)}" if len(theirs) else "It has no rows"
+            if len(theirs) and (self.data.is_private(row) or self.table.is_private(0)):
+                some = "No key of it is like that"
             cause = f"{some}. Name columns that hold the same keys, with on=."
         if cause is None and missing != "error":
             return
