@@ -15,11 +15,14 @@ SHAPE = (3, 2, 2)
 
 def meeting(folder):
     """A function whose calls for scans 6 and 7 each wait for the other to begin, and note if it did."""
+    trainer = os.getpid()
 
     def load(number):
         time.sleep(0.1)
+        if number < 6 or os.getpid() == trainer:  # The trainer samples whole scans one by one.
+            return voxels(number, SHAPE)
         (folder / f"began {number}").touch()
-        for _ in range(500 * (number >= 6)):
+        for _ in range(500):
             if (folder / f"began {13 - number}").exists():
                 (folder / f"met {number}").touch()
                 break
