@@ -123,6 +123,13 @@ def test_only_the_first_key_is_taken_for_a_file():
     assert data.join(table, on=["file", "day"], match="stem", repeated="first")[0]["y"] == 1
 
 
+def test_parts_that_are_joined_after_a_split_number_their_classes_alike():
+    table = {"k": range(4), "y": list("abcd")}
+    for part in ph.from_dict({"k": range(4)}).split({"train": 0.5, "val": 0.5}).values():
+        (batch,) = loader(part.join(table, on="k").batch(2, labels="y"))
+        assert list(batch["labels"]) == list(batch["k"])
+
+
 def test_a_column_is_never_replaced():
     data, table = ph.from_dict({"k": [1], "y": [2]}), {"k": [1], "y": [3], "z": [4]}
     with pytest.raises(ph.PipelineError, match='column "y" already'):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from packhorse.api.subsets import SubsetOperators
-from packhorse.errors import PipelineError
+from packhorse.errors import DataError, PipelineError
 from packhorse.loader.row_numbers import check_lined_up, is_series
 from packhorse.messages import listing, show
 from packhorse.passes.job import check_not_random
@@ -72,12 +73,12 @@ class JoinOperators(SubsetOperators):
         added = _added_columns(other, columns, keys)
         self._check_new(added, 'Choose or rename the table\'s, as in columns={"old": "new"}.')
         sides = JoinSide.of(source, list(keys)), JoinSide.of(other, list(keys.values()))
-        rows = Matcher(*sides, match, bool(ignore_zeros)).rows(missing, repeated)
-        more, found = Projected(other, added), rows >= 0
-        if found.all():
-            return self._beside(Selected(more, rows))
-        if missing == "drop":
-            return self._keep(np.flatnonzero(found))._beside(Selected(more, rows[found]))
+        matcher, more = Matcher(*sides, match, bool(ignore_zeros)), Projected(other, added)
+        rows = matcher.rows(missing, repeated)
+        if (found := rows >= 0).all() or missing == "drop":
+            kept = self if found.all() else self._keep(np.flatnonzero(found))
+            joined = kept._beside(Selected(more, rows[found]))
+            return joined._with_whole_joined(matcher, more, missing, repeated)
         if needed := more.schema.having(Role.TOKENS, Role.IMAGE, Role.MASK, Role.BOXES, Role.SOUND):
             raise PipelineError(
                 f'missing="keep" would leave rows without {listing(needed)}, of which no batch can '
@@ -147,6 +148,22 @@ class JoinOperators(SubsetOperators):
         order = pc.sort_indices(pa.table(keys, [name for name, _ in ways]), ways)
         return self._keep(order.to_numpy().astype(np.int64))
 
+    def _with_whole_joined(
+        self, matcher: Matcher, more: Source, missing: str, repeated: str
+    ) -> Self:
+        """Join the data that was split too, so that its parts number the joined classes alike."""
+        whole = self._pipeline.whole
+        if whole is None or self._pipeline.split is None or whole.info.user_code:
+            return self
+        try:
+            rows = replace(matcher, data=JoinSide.of(whole, matcher.data.names)).rows(
+                missing, repeated
+            )
+        except DataError:  # The table is for this part alone.
+            return self
+        found = np.flatnonzero(rows >= 0)
+        return self._with(whole=Beside(Selected(whole, found), Selected(more, rows[found])))
+
     def _check_new(self, names: Iterable[str], remedy: str) -> None:
         own = self.column_names
         if not own and len(self):
@@ -172,11 +189,7 @@ def _table_source(table: Any) -> Source:
     if isinstance(table, str | os.PathLike):
         return source_of(find_paths(table, ReadOptions()))
     if not isinstance(table, SubsetOperators):
-        if (
-            not isinstance(table, Mapping)
-            and not hasattr(table, "column_names")
-            and not hasattr(table, "columns")
-        ):
+        if not isinstance(table, Mapping) and not hasattr(table, "shape"):
             raise PipelineError(
                 "join takes a Dataset, a path, a dict of columns, or a table such as a DataFrame; "
                 f"found {show(table)}."
