@@ -83,6 +83,8 @@ def run(options):
     warnings.filterwarnings(
         "ignore", "You are using DynamicBucketingSampler"
     )  # Its cuts are in memory.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Lhotse's small transforms are slower on several.
     (folder := options.folder / "speech").mkdir()
     files = {ending: write_manifest(folder, ending) for ending in ("wav", "flac")}
     ctc, whisper = map(
@@ -105,3 +107,4 @@ def run(options):
         title = f"{model}: {EPOCHS} epochs of {CLIPS} clips in {ending.upper()}"
         rates = race(title, "clips", contenders, options.rounds)
         bar("against Lhotse", rates["Packhorse"] / rates["Lhotse"], least=1)
+    torch.set_num_threads(threads)

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import IO, Any
 
+import numpy as np
+
 from packhorse.errors import require
 from packhorse.media.mpeg import recount_mp3
 from packhorse.messages import count
@@ -44,7 +46,12 @@ class Recording:
         if begin:
             file.seek(begin)
         # This is one call, because soundfile seeks after each.
-        samples: Array = file.read(stop - begin, dtype="float32", always_2d=True)
+        short = file.subtype == "PCM_16" and file.format == "WAV"  # NumPy converts these faster.
+        samples: Array = file.read(
+            stop - begin, dtype="int16" if short else "float32", always_2d=True
+        )
+        if short:
+            samples = samples * np.float32(2**-15)
         if begin + len(samples) < stop - file.samplerate // 4:  # An MP3 may lack a frame or so.
             raise ValueError(
                 f"it ends after {begin + len(samples):,} of {count(self.frames, 'sample')}"

@@ -31,7 +31,11 @@ class Waveform:
         if not self.normalized:
             return samples
         centred: Array = samples - samples.mean()
-        centred /= np.sqrt(np.square(centred).mean() + 1e-7)
+        # Sums of short blocks keep their precision in float32, and need no array of squares.
+        blocks, rest = np.split(centred, [len(centred) // 1024 * 1024])
+        blocks = blocks.reshape(-1, 1024)
+        squares = np.einsum("ij,ij->i", blocks, blocks).sum() + np.square(rest).sum()
+        centred *= 1 / np.sqrt(squares / len(centred) + 1e-7)
         return centred
 
     def room(self, samples: Ints) -> Ints:
