@@ -1,9 +1,9 @@
 """The Collator, which makes one batch from its plan, and the form in which it returns the batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -41,6 +41,13 @@ class Collated:
     alignment: Alignment | None = None
     unfinished: dict[str, Levels] | None = None
     """The columns of images that the delivery is to convert, each with its rule."""
+    is_plain: bool = False
+    """Whether a burst may follow. Unless the collator makes bursts itself, the values are then arrays
+    in which no row depends on another, so that a batch of more rows can be sliced."""
+
+
+LightBatch: TypeAlias = tuple[Batch, Ints | None, int, int]
+"""A batch of a burst as the caller gets it, with its ``lengths``, ``tokens`` and ``cells``."""
 
 
 class Collator(ABC):
@@ -96,6 +103,15 @@ class Collator(ABC):
     @abstractmethod
     def filler(self, source: Source, visit: Visit) -> Collated:
         """Make a batch of the same form that adds nothing to a loss or a metric."""
+
+    def burst(
+        self, source: Source, plan: Plan, firsts: Ints, size: int, convert: Callable[[Any], Any]
+    ) -> Iterator[LightBatch] | None:
+        """Make the batches of ``size`` units from each of ``firsts`` on, unless slicing can do that.
+
+        It is asked only after a batch that ``is_plain``. ``convert`` turns an array into a tensor.
+        """
+        return None
 
     def with_length(self, length: int) -> Self:
         """Return the collator for packs or windows of another length."""

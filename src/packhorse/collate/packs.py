@@ -9,7 +9,7 @@ With ``align``, a stretch is a document and its padding, so those keys mean the 
 keys then give the same bounds, and the sums of the real lengths.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, pairwise
@@ -18,7 +18,7 @@ from typing import Any, Self, TypeAlias
 
 import numpy as np
 
-from packhorse.collate.base import Collated, padding_row
+from packhorse.collate.base import Collated, LightBatch, padding_row
 from packhorse.collate.batch import Batch
 from packhorse.collate.kept import KeptColumn
 from packhorse.collate.limits import count_sample_targets
@@ -40,15 +40,20 @@ from packhorse.util.arrays import (
     Array,
     Ints,
     Ragged,
+    offsets_of,
     read_only,
     round_up,
 )
+from packhorse.util.arrays import runs as ranges
 from packhorse.util.jit import kernel
 from packhorse.util.numba_internals import prefetch
 
 PACK_COLUMNS = (TOKENS, LABELS, "position_ids", "seq_idx")
 BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 ALIGNED_BOUNDS = ("cu_seqlens", "cu_seqlens_padded")
+_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
+_AHEAD = 4
+"""How many spans ahead of the copy memory is asked for."""
 Window: TypeAlias = int | EllipsisType | None
 
 
@@ -189,11 +194,66 @@ class PackCollator(SegmentCollator):
         if tokens == len(rows) if marked is None else values[LABELS].max() == IGNORE:
             values["num_items_in_batch"] = 1
         batch = Collated(values, used, tokens, len(used) * width)
+        batch.is_plain = self._is_plain and rows is plan.rows
         if self.align:
             batch.alignment = self._add_aligned_bounds(values, plan.lengths, bounds)
         if self.kept_columns:
             self._add_kept(batch, source, plan, None, visit)
         return batch if self.batched else self._as_row(batch)
+
+    @cached_property
+    def _is_plain(self) -> bool:
+        """Whether a batch is made of token ids alone, by the one kernel."""
+        extras = self.align or self.kept_columns or len(self.packed_columns) > 1
+        return self.batched and not extras
+
+    def burst(
+        self, source: Source, plan: Plan, firsts: Ints, size: int, convert: Callable[[Any], Any]
+    ) -> Iterator[LightBatch]:
+        """Make each batch by itself, as one fills the processor's cache, but look up all at once."""
+        assert isinstance(plan, PackPlan)
+        if (runs := sequences_of(source).contiguous) is None or paging.needs_prefetch():
+            return
+        starts = plan.spans_before(firsts)
+        counts = plan.spans_before(firsts + size) - starts
+        spans = ranges(starts, counts)
+        lengths, stops = plan.lengths[spans], counts.cumsum()
+        begins = _begins(runs, plan.rows[spans], plan.starts[spans], lengths)
+        if self.flat:
+            bounds, packs = np.append(0, stops), 1
+            widths = np.add.reduceat(lengths, bounds[:-1]).tolist()
+        else:
+            sizes = np.diff(plan.bounds)[ranges(firsts, np.full_like(firsts, size))]
+            bounds, packs, widths = offsets_of(sizes), size, [self.length] * len(firsts)
+        values, pad_id, empty = runs.values, self.pad_id, np.empty
+        for number, (count, width) in enumerate(zip(counts.tolist(), widths, strict=True)):
+            shape = packs, width
+            ids, labels, positions = (
+                empty(shape, _INT64),
+                empty(shape, _INT64),
+                empty(shape, _INT64),
+            )
+            numbers, edges = empty(shape, _INT32), empty(count + packs + 1, _INT32)
+            used, first = empty(packs, _INT64), number * packs
+            segments, longest, tokens = _fill(
+                values, begins, lengths, bounds, first, pad_id, 1,
+                ids, labels, positions, numbers, edges, used,
+            )  # fmt: skip
+            if segments < 0 or tokens == count:
+                return
+            edges = convert(edges[: segments + 1])
+            batch = PackedBatch(
+                input_ids=convert(ids),
+                labels=convert(labels),
+                seq_idx=convert(numbers),
+                position_ids=convert(positions),
+                cu_seq_lens_q=edges,
+                cu_seq_lens_k=edges,
+                max_length_q=longest,
+                max_length_k=longest,
+                use_cache=False,
+            )
+            yield batch, used, tokens, packs * width
 
     def _padded(self, lengths: Ints) -> Ints:
         return round_up(lengths, self.align) if self.align else lengths
@@ -327,32 +387,29 @@ def fill_packs(
     align: int = 1,
 ) -> tuple[dict[str, Any], Ints, int]:
     """Copy spans into rows of ``width``. Return the batch's keys, each row's tokens, and their sum."""
+    begins = _begins(runs, rows, starts, lengths)
     if paging.needs_prefetch():
-        paging.prefetch(runs.values, runs.offsets[rows] + starts, lengths)
+        paging.prefetch(runs.values, begins, lengths)
     shape = len(bounds) - 1, width
     ids, labels = np.empty(shape, np.int64), np.empty(shape, np.int64)
     positions, used = np.empty(shape, np.int64), np.empty(shape[0], np.int64)
     numbers, edges = np.empty(shape, np.int32), np.empty(len(rows) + shape[0] + 1, np.int32)
     segments, longest, tokens = _fill(
-        runs.values,
-        runs.offsets,
-        rows,
-        starts,
-        lengths,
-        bounds,
-        pad_id,
-        align,
-        ids,
-        labels,
-        positions,
-        numbers,
-        edges,
-        used,
-    )
+        runs.values, begins, lengths, bounds, 0, pad_id, align,
+        ids, labels, positions, numbers, edges, used,
+    )  # fmt: skip
     if segments < 0:
         raise misplaced_tokens()
     values = {TOKENS: ids, LABELS: labels, "seq_idx": numbers}
     return _with_bounds(values, positions, edges[: segments + 1], longest), used, tokens
+
+
+def _begins(runs: Ragged, rows: Ints, starts: Ints, lengths: Ints) -> Ints:
+    """Return where spans begin among the values of their runs, which they must not reach beyond."""
+    begins: Ints = runs.offsets.take(rows) + starts
+    if (begins + lengths > runs.offsets.take(rows + 1)).any():
+        raise misplaced_tokens()
+    return begins
 
 
 def _with_bounds(
@@ -368,11 +425,10 @@ def _with_bounds(
 @kernel
 def _fill(
     values: Array,
-    offsets: Ints,
-    rows: Ints,
-    starts: Ints,
+    begins: Ints,
     lengths: Ints,
     bounds: Ints,
+    first: int,
     pad_id: int,
     align: int,
     ids: Ints,
@@ -382,24 +438,23 @@ def _fill(
     edges: Array,
     used: Ints,
 ) -> tuple[int, int, int]:
-    """Fill the arrays. Return the segments (-1 for a span out of bounds), the longest, the tokens."""
+    """Fill the arrays with the packs from ``first`` on.
+
+    Returns the segments (-1 for a span out of bounds), the longest of them, and the tokens.
+    """
     width = ids.shape[1]
     segments = longest = tokens = 0
     edges[0] = 0
-    for row in rows:
-        prefetch(offsets, row, row + 1)
-    for span in range(len(rows)):
-        begin = offsets[rows[span]] + starts[span]
-        prefetch(values, begin, begin + 64)
-    for pack in range(len(bounds) - 1):
+    for span in range(min(0 if first else _AHEAD, len(begins))):
+        prefetch(values, begins[span], begins[span] + min(lengths[span], 2048))
+    for pack in range(len(ids)):
         at = real = 0
-        for span in range(bounds[pack] - bounds[0], bounds[pack + 1] - bounds[0]):
-            if span + 2 < len(rows):
-                begin = offsets[rows[span + 2]] + starts[span + 2]
-                prefetch(values, begin, begin + min(lengths[span + 2], 2048))
-            row, length = rows[span], lengths[span]
-            begin = offsets[row] + starts[span]
-            if not 0 <= begin < begin + length <= min(offsets[row + 1], len(values)):
+        for span in range(bounds[first + pack] - bounds[0], bounds[first + pack + 1] - bounds[0]):
+            later = span + _AHEAD
+            if later < len(begins):
+                prefetch(values, begins[later], begins[later] + min(lengths[later], 2048))
+            begin, length = begins[span], lengths[span]
+            if not 0 <= begin < begin + length <= len(values):
                 return -1, 0, 0
             padded = length if align == 1 else length + -length % align
             if at + padded > width:

@@ -28,7 +28,7 @@ from packhorse.messages import show
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source, as_columns
 from packhorse.sources.code_names import name_of
-from packhorse.sources.columns import Columns, Fetched, rows_of
+from packhorse.sources.columns import Columns, Fetched, UntypedNumbers, rows_of
 from packhorse.sources.copies import own_copy
 from packhorse.sources.loss_masks import count_targets, learned_tokens, not_per_token
 from packhorse.sources.provenance import by_source, places
@@ -88,7 +88,7 @@ class RowCollator(Collator):
                     break
             else:
                 if not (self.probe.needed and has_sequences(fetched)):
-                    return Collated(fetched)
+                    return Collated(fetched, is_plain=True)
         if isinstance(fetched, list) and not isinstance(fetched[0], Mapping) and not self.labels:
             place = places(source, plan.rows)
             shapes = partial(self.probe.shapes, source, visit.trace)
@@ -138,6 +138,11 @@ class RowCollator(Collator):
         if self.labels is not True and not tokens:
             batch = self._pad_columns(values, place, shapes, may_vary)
             batch.unfinished = unfinished
+            batch.is_plain = (
+                not (may_vary or self.images or self.tokenized or self.padding.column)
+                and all(isinstance(each, np.ndarray | UntypedNumbers) for each in columns.values())
+                and all(type(each) is np.ndarray for each in values.values())
+            )
             return batch
         batch = self._pad_tokens(source, plan, values, shapes, may_vary)
         batch.unfinished = unfinished

@@ -38,9 +38,12 @@ class WindowCollator(Collator):
         tokens = cells if lengths is None else int(lengths.sum())
         if not self.mapped:
             values: dict[str, Any] = source.read(plan.rows, None, visit)
-            if self.shape.labels and _has_no_labels(values["labels"]):
-                values["num_items_in_batch"] = 1  # A mean over no labels would be NaN.
-            return Collated(values, lengths, tokens, cells)
+            plain = lengths is None
+            if self.shape.labels and not _each_has_a_label(values["labels"]):
+                plain = False
+                if _has_no_labels(values["labels"]):
+                    values["num_items_in_batch"] = 1  # A mean over no labels would be NaN.
+            return Collated(values, lengths, tokens, cells, is_plain=plain)
         # A map has had the windows, and may have made anything of them.
         fetched = source.fetch(plan.rows, visit)
         return Collated(
@@ -73,6 +76,7 @@ class IsolatedWindowCollator(PackCollator):
     def __call__(self, source: Source, plan: Plan, visit: Visit) -> Collated:
         documents, spans, marked = _document_spans(source, plan.rows)
         batch = super().__call__(documents, spans, replace(visit, draws=visit.draws[spans.draws]))
+        batch.is_plain = False
         if marked:
             unmark(batch.values[TOKENS], batch.values[LABELS])
             if _has_no_labels(batch.values[LABELS]):
@@ -96,8 +100,11 @@ def _document_spans(source: Source, rows: Ints) -> DocumentSpans:
     return spans
 
 
+def _each_has_a_label(labels: Array) -> bool:
+    """Return whether the first label that counts is there in every row, as it is without masks."""
+    return labels.shape[1] > 1 and IGNORE not in labels[:, 1].tolist()
+
+
 def _has_no_labels(labels: Array) -> bool:
-    """Return whether masks leave a batch nothing to learn. Mostly one label shows that they don't."""
-    if labels.shape[1] > 1 and labels.item(0, 1) != IGNORE:
-        return False
+    """Return whether masks leave a batch nothing to learn."""
     return bool(labels[:, 1:].max(initial=IGNORE) == IGNORE)

@@ -45,6 +45,7 @@ class Delivery:
                 'NumPy arrays have no device. Leave out device= or tensors="numpy".'
             )
         self._mover = None if device is None else mover_for(device)
+        self.moves = self._mover is not None
         self.to_accelerator = self._mover is not None and self._mover.device.type != "cpu"
         if pipeline.collator.dtype == "bfloat16" and tensors != "torch":
             raise PipelineError(
@@ -120,6 +121,14 @@ class Delivery:
                 )
         if not isinstance(values, BatchFacts):
             batch = self._kind(values) if type(values) is dict else as_batch(values)
+        if isinstance(batch, BatchFacts):
+            batch.__dict__ = self.facts(task, collated)
+        else:
+            _attach(batch, self.facts(task, collated))
+        return batch
+
+    def facts(self, task: Task, collated: Collated) -> dict[str, Any]:
+        """Return the attributes of a task's batch."""
         plan = task.plan.without(collated.skipped) if collated.skipped else task.plan
         window = task.window_rows
         if window is not None:
@@ -151,11 +160,7 @@ class Delivery:
             if self._source_names:
                 facts["source_names"] = self._source_names
                 facts["_spans"] = plan.lengths if isinstance(plan, PackPlan) else None
-        if isinstance(batch, BatchFacts):
-            batch.__dict__ = facts
-        else:
-            _attach(batch, facts)
-        return batch
+        return facts
 
 
 def _as_array(value: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Any, Literal, NoReturn, Self
 
 from packhorse.collate.base import Collated
 from packhorse.errors import DataError, PipelineError, warn
+from packhorse.loader.bursts import Bursts
 from packhorse.loader.changes.schedule import ChangingSchedule
 from packhorse.loader.changes.state import Changes, LegCursor, allowed_changes, load_state
 from packhorse.loader.delivery import Delivery, Feed
@@ -166,6 +167,7 @@ class Loader:
         clock, skipping_rows = time.perf_counter, self._options.skip
         began, schedule, across_epochs = clock(), self._schedule, steps is not None
         files, moves = Watch(self._pipeline.source), position.moves
+        bursts = Bursts(self._pipeline, schedule, feed.delivery, tally)
         handed, stretch, done = 0, None, False
         cursor = position.begin(loop)
         try:
@@ -228,12 +230,30 @@ class Loader:
                 tally.stepped += began - ended
 
                 # The caller wants another batch, and may have used the loader in the meantime.
+                may_burst = not done and bursts.may_follow(task, collated)
+                model = collated if may_burst else None
                 del made, collated, batch
                 if handed == 1 and position.moves == moves:
                     position.keep(loop, task)
                     self._check_loop(task, across_epochs)
                 if began > files.due:
                     files.check()
+                if model and feed.reader is loop and position.moves == moves and not skips:
+                    for batch in bursts.after(task, model, steps and steps - 1):
+                        position.advance(loop, task)
+                        ended = clock()
+                        tally.batches += 1
+                        tally.waited += ended - began
+                        tally.seconds += ended - began
+                        yield batch
+                        began = clock()
+                        tally.stepped += began - ended
+                        if began > files.due:
+                            files.check()
+                        if feed.reader is not loop or position.moves != moves or skips:
+                            break
+                    burst = task.step + 1 - expected
+                    handed, expected, steps = handed + burst, task.step + 1, steps and steps - burst
                 if (feed.reader is not loop or position.moves != moves) and not done:
                     resumed = self._resume_cursor(task, moves, across_epochs)
                     batches = feed.open(loop, schedule, resumed)

@@ -157,9 +157,9 @@ class Tally:
     """The running counts behind ``Stats``. At most ``budget`` rows may be skipped in an epoch."""
 
     def __init__(self, budget: int) -> None:
-        self.waited = self.stepped = self._seconds = 0.0
+        self.waited = self.stepped = self.seconds = 0.0
         self._budget = budget
-        self.batches = self._fillers = self._rows = self._tokens = self._cells = 0
+        self.batches = self._fillers = self.rows = self.tokens = self.cells = 0
         self._times: dict[str, float] = {}
         self._skipped = self.skipped_steps = 0
         self._left_out: LeftOut = Counter()
@@ -175,10 +175,10 @@ class Tally:
             self._skip(task, collated.skipped)
             rows = len(task.plan.without(collated.skipped).rows)
         self._fillers += not rows
-        self._rows += rows
-        self._tokens += collated.tokens
-        self._cells += collated.cells
-        self._seconds += collated.seconds
+        self.rows += rows
+        self.tokens += collated.tokens
+        self.cells += collated.cells
+        self.seconds += collated.seconds
         if collated.cut:
             self._left_out.update(truncated_rows=collated.cut[0], dropped_tokens=collated.cut[1])
         if collated.times:
@@ -219,8 +219,8 @@ class Tally:
     def stats(self, runner: Runner | None) -> Stats:
         """Return the counts as they are now, with those of the runner if there is one."""
         times = dict(self._times)
-        if self._seconds:
-            times[OWN_WORK] = max(0.0, self._seconds - sum(times.values()))
+        if self.seconds:
+            times[OWN_WORK] = max(0.0, self.seconds - sum(times.values()))
         known: dict[str, Any] = {
             **self._left_out,
             **({} if runner is None else runner.stats_fields()),
@@ -229,9 +229,9 @@ class Tally:
         return Stats(
             batches=self.batches,
             fillers=self._fillers,
-            rows=self._rows,
-            tokens=self._tokens,
-            padding=1 - self._tokens / self._cells if self._cells else 0.0,
+            rows=self.rows,
+            tokens=self.tokens,
+            padding=1 - self.tokens / self.cells if self.cells else 0.0,
             skipped_rows=self._skipped + known.pop("skipped_rows", 0),
             skipped_steps=self.skipped_steps,
             wait_seconds=self.waited,

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,9 @@ from packhorse.util.arrays import Ints, offsets_of
 
 if TYPE_CHECKING:
     from packhorse.streams.rows import StreamRows
+
+_AT_ONCE = 256
+"""How many of a rank's plans are cut at a time."""
 
 
 class RankPlace(NamedTuple):
@@ -55,6 +58,11 @@ class Task:
     """Whether the task was sent to a process, so that ``window_rows`` has only the batch's rows."""
     late_columns: tuple[str, ...] = ()
     """The columns of ``window_rows`` that the stream's first batch lacks, and so this one too."""
+    is_newest: bool = field(default=False, init=False)
+    """Whether its dealer waits just after it, and so will go on from where a burst moves it.
+    That is not so for a copy."""
+    step_targets: Sequence[int | None] = ()
+    """The ``targets`` of each optimiser step of the stretch."""
 
     @property
     def cursor_after(self) -> Cursor:
@@ -118,20 +126,23 @@ class Dealer(ABC):
         for stretch in self.stretches(cursor):
             window_rows, late_columns = self._window(stretch)
             targets, has_images = self._targets(stretch), self._has_images(stretch)
-            size = len(stretch)
-            mine = slice(skipped + self.rank, size, world)
-            plans = stretch.plan.cuts(stretch.cuts[mine], stretch.cuts[1:][mine])
-            if (copies := self.pipeline.unit_copies) > 1:
-                plans = (plan.repeated(copies) for plan in plans)
-            for first, plan in zip(range(skipped, size, world), plans, strict=True):
-                dealt = first + world
-                last = dealt == size and stretch.last
-                task = Task(plan, epoch, step, targets[first // group], stretch, dealt, last)
-                task.window_rows, task.late_columns = window_rows, late_columns
-                if has_images is not None:
-                    task.needs_image = has_images[first // world]
-                yield task
-                step += 1
+            size, first, copies = len(stretch), skipped, self.pipeline.unit_copies
+            while first < size:
+                mine = slice(first + self.rank, min(size, first + _AT_ONCE * world), world)
+                for plan in stretch.plan.cuts(stretch.cuts[mine], stretch.cuts[1:][mine]):
+                    dealt = first + world
+                    last = dealt == size and stretch.last
+                    plan = plan.repeated(copies) if copies > 1 else plan
+                    task = Task(plan, epoch, step, targets[first // group], stretch, dealt, last)
+                    task.window_rows, task.late_columns = window_rows, late_columns
+                    if has_images is not None:
+                        task.needs_image = has_images[first // world]
+                    task.is_newest, task.step_targets = True, targets
+                    yield task
+                    task.is_newest = False
+                    first, step = task.dealt, task.step + 1
+                    if first != dealt:
+                        break
             skipped = max(0, skipped - size)
 
     def _targets(self, stretch: Stretch) -> list[int | None]:

@@ -1,0 +1,120 @@
+"""Bursts: runs of light batches that are handed over with almost no work for each.
+
+The way through the runner costs a light batch more than its copy does. So a batch that was made
+inline and quickly is followed by a burst of the next ones, straight from the plan. Small batches of
+rows are made many at a time, and are slices of arrays that fit the processor's cache.
+
+A burst never holds the first or the last batches of a stretch, nor a filler, and it ends before a
+batch that fails. All that is unusual therefore takes the ordinary way, which stays the reference.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from packhorse.collate.base import Collated, LightBatch
+from packhorse.loader.delivery import Delivery
+from packhorse.loader.schedule import Schedule
+from packhorse.loader.stats import Tally
+from packhorse.loader.tasks import Task
+from packhorse.pipeline import Pipeline
+from packhorse.plan.plan import BucketPlan, Plan
+from packhorse.sources.visit import Visit
+from packhorse.util.arrays import runs
+from packhorse.workers.tuner import LIGHT_SECONDS
+
+_MOST_BATCHES = 128
+"""After so many, one takes the ordinary way again, so that the runner sees if they become slow."""
+_BYTES = 1 << 18
+"""The size of the arrays that small batches are sliced from. A batch that is kept keeps them."""
+
+
+class Bursts:
+    """The bursts of one loop. After one has failed there are no more, as each try costs a batch."""
+
+    def __init__(
+        self, pipeline: Pipeline, schedule: Schedule, delivery: Delivery, tally: Tally
+    ) -> None:
+        self._pipeline, self._delivery, self._tally = pipeline, delivery, tally
+        self._rank, self._world_size = schedule.rank, schedule.world_size
+        one_by_one = pipeline.user_code or pipeline.unit_copies > 1 or delivery.moves
+        self._possible = not one_by_one and not pipeline.source.info.streamed
+
+    def may_follow(self, task: Task, collated: Collated) -> bool:
+        """Return whether a batch that has just been handed over shows that a burst can follow."""
+        plain = collated.is_plain and not collated.skipped and collated.seconds < LIGHT_SECONDS / 2
+        return plain and self._possible and task.is_newest and task.blocks is None
+
+    def after(self, task: Task, collated: Collated, most: int | None) -> Iterator[Any]:
+        """Yield at most so many of the batches after a task's.
+
+        Each moves ``task`` on to its own step, and is counted. The schedule goes on after that step.
+        """
+        pipeline, tally, world_size = self._pipeline, self._tally, self._world_size
+        stretch, size = task.stretch, task.stretch.dealing.size
+        plan, group = stretch.plan, stretch.dealing.group
+        # Levelling changes only the last two groups.
+        end = len(stretch) - (2 * group if stretch.last else world_size)
+        count = _MOST_BATCHES if most is None else min(most, _MOST_BATCHES)
+        firsts = stretch.cuts[task.dealt + self._rank : max(0, end) : world_size][:count]
+        if not len(firsts) or isinstance(plan, BucketPlan):
+            return
+        starts = plan.spans_before(firsts)
+        sizes = plan.spans_before(firsts + size) - starts
+        own = runs(starts, sizes) if world_size > 1 else slice(starts[0], starts[0] + sizes.sum())
+        planned, draws = plan.rows[own], plan.draws[own]
+        rows = np.array(pipeline.source.provenance.numbers(planned))
+        facts = self._delivery.facts(task, collated)
+        convert = facts["_from_numpy"] or np.asarray
+        made = pipeline.collator.burst(pipeline.source, plan, firsts, size, convert)
+        if made is None:
+            visit = Visit(pipeline.order.seed, task.epoch, draws)
+            made = _sliced(pipeline, Plan(planned, draws), visit, size, collated, convert)
+        start, targets = 0, task.step_targets
+        try:
+            for stop, (batch, lengths, tokens, cells) in zip(
+                sizes.cumsum().tolist(), made, strict=True
+            ):
+                batch.__dict__ = known = facts.copy()
+                known["rows"], known["_lengths"] = rows[start:stop], lengths
+                known["_planned"] = its_rows = planned[start:stop]
+                known["_draws"] = its_draws = draws[start:stop]
+                known["_step_targets"] = task.targets = targets[task.dealt // group]
+                known["step"] = task.step = task.step + 1
+                task.plan = Plan(its_rows, its_draws)
+                task.dealt += world_size
+                tally.rows += stop - start
+                tally.tokens += tokens
+                tally.cells += cells
+                start = stop
+                yield batch
+        except Exception:  # The ordinary way makes this batch, and raises or skips in its turn.
+            self._possible = False
+
+
+def _sliced(
+    pipeline: Pipeline,
+    plan: Plan,
+    visit: Visit,
+    size: int,
+    model: Collated,
+    convert: Callable[[Any], Any],
+) -> Iterator[LightBatch]:
+    """Make batches of ``size`` rows each, as slices of larger ones that have the form of ``model``."""
+    collator, source, kind = pipeline.collator, pipeline.source, pipeline.collator.kind
+    form = [(name, array.dtype, array.shape[1:]) for name, array in model.values.items()]
+    batch_bytes = size * sum(array[:1].nbytes for array in model.values.values())
+    at_once, tokens = size * max(1, _BYTES // max(1, batch_bytes)), model.tokens
+    rows, draws = plan.rows, plan.draws
+    for first in range(0, len(rows), at_once):
+        visit.draws = draws[first : first + at_once]
+        large = collator(source, Plan(rows[first : first + at_once], visit.draws), visit)
+        arrays = large.values.items()
+        if not large.is_plain or form != [(n, each.dtype, each.shape[1:]) for n, each in arrays]:
+            return
+        for start in range(0, len(visit.draws), size):
+            batch = kind()
+            for name, array in arrays:
+                batch[name] = convert(array[start : start + size])
+            yield batch, None, tokens, tokens
