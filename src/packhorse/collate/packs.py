@@ -223,7 +223,8 @@ class PackCollator(SegmentCollator):
             bounds, packs = np.append(0, stops), 1
             widths = np.add.reduceat(lengths, bounds[:-1]).tolist()
         else:
-            sizes = np.diff(plan.bounds)[ranges(firsts, np.full_like(firsts, size))]
+            units = ranges(firsts, np.full_like(firsts, size))
+            sizes = plan.bounds[units + 1] - plan.bounds[units]
             bounds, packs, widths = offsets_of(sizes), size, [self.length] * len(firsts)
         values, pad_id, empty = runs.values, self.pad_id, np.empty
         for number, (count, width) in enumerate(zip(counts.tolist(), widths, strict=True)):

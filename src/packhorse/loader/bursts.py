@@ -105,16 +105,20 @@ def _sliced(
     collator, source, kind = pipeline.collator, pipeline.source, pipeline.collator.kind
     form = [(name, array.dtype, array.shape[1:]) for name, array in model.values.items()]
     batch_bytes = size * sum(array[:1].nbytes for array in model.values.values())
-    at_once, tokens = size * max(1, _BYTES // max(1, batch_bytes)), model.tokens
+    at_once = size * max(1, _BYTES // max(1, batch_bytes))
+    counts = None, model.tokens, model.cells
     rows, draws = plan.rows, plan.draws
     for first in range(0, len(rows), at_once):
         visit.draws = draws[first : first + at_once]
         large = collator(source, Plan(rows[first : first + at_once], visit.draws), visit)
         arrays = large.values.items()
+        if at_once == size and large.is_plain:  # It is the very batch of the ordinary way.
+            yield kind(zip(large.values, map(convert, large.values.values()), strict=True)), *counts
+            continue
         if not large.is_plain or form != [(n, each.dtype, each.shape[1:]) for n, each in arrays]:
             return
         for start in range(0, len(visit.draws), size):
             batch = kind()
             for name, array in arrays:
                 batch[name] = convert(array[start : start + size])
-            yield batch, None, tokens, tokens
+            yield batch, *counts

@@ -230,8 +230,7 @@ class Loader:
                 tally.stepped += began - ended
 
                 # The caller wants another batch, and may have used the loader in the meantime.
-                may_burst = not done and bursts.may_follow(task, collated)
-                model = collated if may_burst else None
+                model = collated if not done and bursts.may_follow(task, collated) else None
                 del made, collated, batch
                 if handed == 1 and position.moves == moves:
                     position.keep(loop, task)
@@ -240,6 +239,7 @@ class Loader:
                     files.check()
                 if model and feed.reader is loop and position.moves == moves and not skips:
                     for batch in bursts.after(task, model, steps and steps - 1):
+                        handed, expected, steps = handed + 1, expected + 1, steps and steps - 1
                         position.advance(loop, task)
                         ended = clock()
                         tally.batches += 1
@@ -252,8 +252,6 @@ class Loader:
                             files.check()
                         if feed.reader is not loop or position.moves != moves or skips:
                             break
-                    burst = task.step + 1 - expected
-                    handed, expected, steps = handed + burst, task.step + 1, steps and steps - burst
                 if (feed.reader is not loop or position.moves != moves) and not done:
                     resumed = self._resume_cursor(task, moves, across_epochs)
                     batches = feed.open(loop, schedule, resumed)
