@@ -164,10 +164,11 @@ def run(options):
     bar("against bare slicing", rates[OURS] / rates[BARE], least=0.6)
 
     print("\nThe most memory that building the cache adds")
-    peaks = [in_a_process("benchmarks.patches", folder, count)[1] for count in (SCANS, 8 * SCANS)]
-    for count, peak in zip((SCANS, 8 * SCANS), peaks, strict=True):
+    counts = 12, 48  # Fewer would not fill the queue of scans that are under way.
+    peaks = [in_a_process("benchmarks.patches", folder, count)[1] for count in counts]
+    for count, peak in zip(counts, peaks, strict=True):
         bar(f"{count} scans", peak / 1e6, form="{:,.0f} MB")
-    bar(f"{8 * SCANS} scans against {SCANS}", peaks[1] / peaks[0], most=1.25)
+    bar("four times the scans", peaks[1] / peaks[0], most=1.25)
 
 
 if __name__ == "__main__":

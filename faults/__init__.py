@@ -1,4 +1,4 @@
-"""Fuzzing and a soak, which take too long for the tests. See docs/faults.md."""
+"""Fuzzing and a soak, which take too long for the tests. See docs/development/faults.md."""
 
 import importlib
 

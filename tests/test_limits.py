@@ -39,7 +39,11 @@ DEFAULTS = {
 
 
 def test_the_manual_has_every_limit_with_its_default():
-    page = (ROOT / "docs/formats.md").read_text(encoding="utf-8").partition("\n## Limits\n")[2]
+    page = (
+        (ROOT / "docs/reference/formats.md")
+        .read_text(encoding="utf-8")
+        .partition("\n## Limits\n")[2]
+    )
     listed = re.findall(r"^\| `(\S+)` \| ([\d,]+) \|", page, re.M)
     assert {name: int(default.replace(",", "")) for name, default in listed} == DEFAULTS
 

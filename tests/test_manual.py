@@ -195,7 +195,9 @@ def reader_of(code, folder, request):
     return reader
 
 
-@pytest.mark.parametrize("page", list(filter(blocks_in, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", list(filter(blocks_in, PAGES)), ids=lambda page: page.relative_to(ROOT).as_posix()
+)
 def test_the_blocks_of_a_page_run(page, tmp_path, request):
     blocks = blocks_in(page)
     reader = reader_of("".join(block.code for block in blocks), tmp_path, request)
@@ -220,7 +222,7 @@ def unrun_in(page):
     ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_every_block_is_run_or_is_output(page):
     assert unrun_in(page) == []
 

@@ -44,7 +44,7 @@ def test_the_readme_begins_with_how_to_install_run_and_test():
 
 
 def test_the_api_page_has_every_public_name():
-    page = (ROOT / "docs/api.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
     names = [f"`ph.{name}`" for name in ph.__all__]
     names += [
         f"`.{name}`" for kind in (ph.Dataset, ph.Loader) for name in dir(kind) if name[0] != "_"

@@ -15,7 +15,7 @@ LENGTHS = RNG.integers(2, 40, 700).tolist()
 PIPELINES = {
     "arrays": lambda: ph.from_dict(TABLE).shuffle(1).batch(7),
     "a subset with labels": lambda: ph.from_dict(TABLE).skip(11).shuffle(1).batch(7, labels="y"),
-    "plain numbers": lambda: ph.from_dict({"n": range(900)}).sample(weights="n").batch(5),
+    "plain numbers": lambda: ph.from_dict({"n": range(900)}).shuffle(4).batch(5),
     "wide rows": lambda: ph.from_dict({"x": RNG.random((150, 9000))}).batch(2, drop_last=True),
     "packs": lambda: documents(LENGTHS).shuffle(2).pack(48, window=300).batch(2),
     "flat packs": lambda: documents(LENGTHS).shuffle(2).pack(48, layout="flat").batch(2),
