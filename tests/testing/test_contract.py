@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from formats.foreign.writers import TOKEN_FORMATS, in_format
 from helpers import documents, numbers, photos, write_jsonl
-from scan_files import pairs
+from scan_files import export, pairs
 
 import packhorse as ph
 from packhorse.collate import packs
@@ -66,6 +66,7 @@ SOURCES = {
     },
     "volumes": lambda folder: pairs(folder, (3, 5, 2, 4), (2, 3), columns={"age": range(4)})[0],
     "volumes cached": lambda folder: pairs(folder, (3, 5, 2), (2, 3), spacing=2)[0].cache(),
+    "dicom_series": lambda folder: ph.dicom_series(export(folder)),
     "concat": lambda folder: ph.concat(
         [parquet_file(folder), ph.read(write_jsonl(folder / "a.jsonl", ROWS[:11]))]
     ),
