@@ -79,15 +79,22 @@ class BatchOperators(Chain):
     """The operators that end a pipeline by grouping its rows, windows or packs into batches."""
 
     def repeat_each(self, n: int) -> Self:
-        """Give each row ``n`` times in a run, as GRPO needs of its prompts. Follow it with ``batch``.
+        """Give each row `n` times in a run, as GRPO needs of its prompts.
 
-        The copies are alike, even after a random map. They are in one batch if ``n`` divides its size.
-        If its size divides ``n``, they are in one optimiser step, rank after rank.
+        It stands between the order and `batch`. The copies are alike, even after a random map.
 
-        >>> import packhorse as ph
-        >>> batches = ph.from_dict({"x": [1, 2, 3]}).repeat_each(2).batch(4)
-        >>> [batch["x"].tolist() for batch in ph.Loader(batches, tensors="numpy")]
-        [[1, 1, 2, 2], [3, 3]]
+        If `n` divides the size of a batch, the copies are in one batch, on any number of ranks. A
+        Dataset also takes a size that divides `n`. The copies are then in one optimiser step, rank
+        after rank, so the ranks times `accumulate` must be a multiple of `n / size`.
+
+        Args:
+            n: The number of copies.
+
+        Example:
+            >>> import packhorse as ph
+            >>> batches = ph.from_dict({"x": [1, 2, 3]}).repeat_each(2).batch(4)
+            >>> [batch["x"].tolist() for batch in ph.Loader(batches, tensors="numpy")]
+            [[1, 1, 2, 2], [3, 3]]
         """
         self._check_place("repeat_each(n)")
         return self._with(copies=checks.whole("n", n, most=2**20))
@@ -113,39 +120,60 @@ class BatchOperators(Chain):
         detector: Literal["torchvision", "transformers"] | None = None,
         schedule: Mapping[int, int | Mapping[str, int]] | None = None,
     ) -> Self:
-        """Group rows, windows or packs into batches of ``size`` for each rank.
+        """Group rows, windows or packs into batches, which a `ph.Loader` delivers.
 
-        For documents, ``labels=True`` adds ``labels`` for a language model, and ``labels="topic"``
-        makes that column the ``labels``. ``collate`` takes a list of rows and makes the batch itself.
+        Each column is stacked, and sequences are padded. Masks come from lengths, never from
+        values. `pad_to` and `max_length` apply to the token ids; without those, to the sound or the
+        one ragged column. Columns with a value for each of its entries follow it.
 
-        Rows are padded on one ``side`` to the batch's longest, to a multiple of ``pad_to``, or with
-        ``pad_to="max_length"`` to that. ``overflow`` says what becomes of a longer row: by default
-        it is truncated, but a chat is dropped. ``pad_id`` pads token ids in place of the tokenizer's
-        own. ``ragged`` names columns whose lengths vary, if a sample of the rows does not show that.
-        Features such as (80, T) are padded along their last axis if only that varies, or with
-        ``ragged={"features": -1}``. A ragged part of a tuple comes as ``(values, mask)``, and is named
-        by its index. The default side is the right, and for prompts the left.
+        Args:
+            size: The rows, windows or packs in a batch, on each rank.
+            drop_last: Leave out the last batch if it is short.
+            collate: A function that takes the list of rows and makes the batch itself.
+            labels: True adds `labels` for a language model. The name of a column makes that the
+                `labels`, with ids for names. Beside token ids, a name also leaves out the columns
+                that the model would not take. With `detector`, it names the column with the class
+                of each box, if there are several.
+            pad_to: Pad to a multiple of this number, or with `"max_length"` to that fixed length.
+                By default, rows are padded to the batch's longest.
+            side: Where the padding goes. The default is the right, and for prompts the left. A
+                batch with labels that is padded on the left has `position_ids` that skip the
+                padding, unless the tokenizer closes its rows as an encoder's does.
+            max_length: The most that a row may have.
+            overflow: What becomes of a longer row. `"truncate"`, the default, keeps its beginning
+                and the tokenizer's own closing tokens, such as BERT's `[SEP]`, but no end token
+                that `tokenize` added. `"drop"` leaves it out, and is the default for chats.
+                `"error"` raises at once. `loader.stats()` counts what is lost.
+            pad_id: The id that pads token ids. The default is the tokenizer's padding token, else
+                its end token, else 0.
+            ragged: Columns whose lengths vary, if a sample of the rows does not show that. Name a
+                part of a tuple by its index or its field. `{"codes": -1}` pads a column along its
+                last axis. Naming a column also says that it does not have a value for each token.
+                You are asked for that if all rows have as many tokens as a vector of floats has
+                entries, or if `labels` that were sampled as one for each token turn out not to be.
+            dummy_image: Give a blank image without labels to a rank that has no image in a step in
+                which another has one. Sharded training hangs otherwise.
+            whole_scans: Give all slices or patches of a scan to one rank, for evaluation.
+            unique: A column, or several, in which no two rows of a batch may share a value, as
+                contrastive training needs. A row waits for a later batch, so some batches may be
+                short.
+            model: A model to run on a few packs, to see whether it keeps their documents apart.
+                Without it, packs are refused if the config beside the tokenizer is of a model that
+                does not.
+            dtype: The type of images: `"float32"`, `"float16"`, `"bfloat16"`, or `"uint8"` for
+                their bytes from 0 to 255.
+            detector: Make the batch that this library's detectors take, as in `model(**batch)`.
+                Images may then differ in size. Without it, boxes and their values come as lists,
+                with an entry for each image.
+            schedule: Another `"size"`, or another `"length"` of packs or windows, from a count on,
+                as in `{10**9: {"length": 8192, "size": 2}}`. A number alone is a size. It counts
+                tokens, or rows if there is no length. There may be 64 stages.
 
-        With ``dummy_image``, a rank that has no image in a step in which another has one gets a blank
-        one without labels, since sharded training hangs otherwise.
-
-        With ``unique``, no two rows of a batch share a value in that column, or in any of several, as
-        contrastive training needs. A row waits for a later batch, so some batches may be short.
-
-        ``schedule`` gives another ``"size"``, or another ``"length"`` of packs or windows, from a count
-        on: ``{10**9: {"length": 8192, "size": 2}}``. It counts tokens, or rows if there is no length.
-
-        ``dtype`` is the type of images: ``"float32"``, ``"float16"``, ``"bfloat16"``, or ``"uint8"``
-        for their bytes from 0 to 255.
-
-        Boxes and their values come as lists, with an entry for each image. With ``detector``, the batch
-        is what that library's detectors take, as in ``model(**batch)``, and images may differ in size.
-        ``labels`` then names the column with the class of each box, if there are several.
-
-        For evaluating slices or patches, ``whole_scans`` gives all of a scan's rows to one rank.
-
-        Packs are refused if the config beside the tokenizer is of a model that lets their documents
-        see each other. With ``model``, that model is run on a few packs, and decides.
+        Example:
+            >>> import packhorse as ph
+            >>> batches = ph.from_tokens([[5, 6, 7], [8, 9]]).batch(2, labels=True)
+            >>> ph.Loader(batches, tensors="numpy")[0]["input_ids"].tolist()
+            [[5, 6, 7], [8, 9, 0]]
         """
         pipeline = self._unbatched()
         size = checks.whole("size", size, most=LONGEST)
@@ -215,19 +243,41 @@ class BatchOperators(Chain):
         dummy_image: bool = False,
         unique: None = None,
     ) -> Self:
-        """Batches of rows of similar length: ``size`` rows, or ``max_tokens`` cells once padded.
+        """Make batches of rows of similar length, so that they need little padding.
 
-        For sound, ``max_seconds`` is the most that a batch holds once padded. It is planned from the
-        durations that ``audio`` has found in the table, or else from the files' headers.
+        Without an order, the rows are sorted, shortest first. After `shuffle` or `sample`, rows
+        have other company in each epoch, and the batches come in random order. A Dataset's
+        `len(loader)` is exact. With both a size and a budget, both limits hold.
 
-        Unshuffled rows are sorted by length. Shuffled ones move up to ``jitter`` batches from their
-        sorted place, and the batches come in random order. ``window`` rows are sorted at a time.
-        ``lengths`` names the column to sort by, or gives the lengths. The rest is as for ``batch``.
+        Args:
+            size: The most rows in a batch, on each rank.
+            max_tokens: The most cells in a batch, padding included. Where token ids lie beside
+                sound or another far longer sequence, `lengths` must say which is counted.
+            max_seconds: The most sound in a batch, padding included. It is planned from the
+                durations that `audio` has found in the table, or else from the files' headers.
+            jitter: How many batches a shuffled row may move from its sorted place. With 0, only
+                rows of equal length change company.
+            lengths: A column to sort by, a column that holds the lengths, or one length for each
+                row. Without it, rows that your own code makes are measured once.
+            window: How many rows are sorted together. The default is 65,536, or 4,194,304 without
+                an order.
+            drop_last: As for `batch`.
+            collate: As for `batch`.
+            labels: As for `batch`.
+            pad_to: As for `batch`.
+            side: As for `batch`.
+            max_length: As for `batch`.
+            overflow: As for `batch`.
+            pad_id: As for `batch`.
+            ragged: As for `batch`.
+            dummy_image: As for `batch`.
+            unique: Refused, since rows can't be both sorted and kept apart. Use `batch`.
 
-        >>> import packhorse as ph
-        >>> rows = ph.from_tokens([[7] * length for length in (12, 5, 9, 3)])
-        >>> [batch.lengths.tolist() for batch in ph.Loader(rows.bucket(2), tensors="numpy")]
-        [[3, 5], [9, 12]]
+        Example:
+            >>> import packhorse as ph
+            >>> rows = ph.from_tokens([[7] * length for length in (12, 5, 9, 3)])
+            >>> [batch.lengths.tolist() for batch in ph.Loader(rows.bucket(2), tensors="numpy")]
+            [[3, 5], [9, 12]]
         """
         pipeline = self._unbatched()
         if pipeline.packed or pipeline.windows is not None:

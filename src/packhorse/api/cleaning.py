@@ -36,17 +36,23 @@ class CleaningOperators(SubsetOperators):
         *,
         ray: str | bool | None = None,
     ) -> Self:
-        """The rows that repeat no earlier row in a column, or in several. ``dropped`` lists the rest.
+        """Keep the first of the rows that agree in a column. `dropped` lists the others.
 
-        Texts are the same whatever their Unicode form and their white space. Rows whose value is
-        missing or blank all stay. With ``near``, a text is also dropped if its runs of five characters
-        have at least that Jaccard similarity to those of an earlier one. ``ray`` is the address of a
-        cluster to spread the work over, or True for the one at hand.
+        "First" is before any `shuffle`. Texts agree whatever their Unicode form and their white
+        space. Rows whose value is missing or blank all stay. The work is done now, and the choice
+        is cached.
 
-        >>> import packhorse as ph
-        >>> data = ph.from_dict({"text": ["a b", "c", "a  b"]}).drop_duplicates("text")
-        >>> data["text"], data.dropped["matched_row"].to_pylist()
-        (['a b', 'c'], [0])
+        Args:
+            column: The column to compare, or several.
+            near: A Jaccard similarity from 0.5 to 1. A text is also dropped if its runs of five
+                characters are at least so similar to those of an earlier text.
+            ray: The address of a Ray cluster to spread the work over, or True for the one at hand.
+
+        Example:
+            >>> import packhorse as ph
+            >>> data = ph.from_dict({"text": ["a b", "c", "a  b"]}).drop_duplicates("text")
+            >>> data["text"], data.dropped["matched_row"].to_pylist()
+            (['a b', 'c'], [0])
         """
         from packhorse.cleaning.duplicates import find_duplicates
 
@@ -62,17 +68,27 @@ class CleaningOperators(SubsetOperators):
         *,
         ray: str | bool | None = None,
     ) -> Self:
-        """The rows that share no run of ``ngram`` words with a test item. ``dropped`` lists the rest.
+        """Drop each row that shares a run of words with a test item. `dropped` lists them.
 
-        ``against`` is a Dataset, a path, a list of either, or a list of texts. Its items are in the
-        same ``column`` if it has that, and else in all its columns of text. A shorter item is looked
-        for whole, and one of under five words matches only a row that has nothing else. Case, accents,
-        punctuation and spacing don't count. ``ray`` is as for ``drop_duplicates``.
+        Case, accents, punctuation and spacing don't count. The work is done now, and the choice is
+        cached.
 
-        >>> import packhorse as ph
-        >>> data = ph.from_dict({"text": ["Quiz: how many legs has a CRAB? Ten.", "Crabs walk."]})
-        >>> data.decontaminate(["How many legs has a crab?"])["text"]
-        ['Crabs walk.']
+        Args:
+            against: The test items. Of a Dataset or a path, they are the values in `column` if it
+                has that, and else in each of its columns of text. Each turn of a chat is an item,
+                but for the system's. Of one file of plain text, they are each line and the whole. A
+                list or a dict of Datasets or `Path` objects gives the items of each. In a list of
+                strings, the strings themselves are the items.
+            column: The column to search, or several. It may hold text, lists of words, or chats.
+            ngram: How many words in a row make a match. A shorter item is looked for whole, and one
+                of under five words matches only a row that has nothing else.
+            ray: As for `drop_duplicates`.
+
+        Example:
+            >>> import packhorse as ph
+            >>> data = ph.from_dict({"text": ["Quiz: how many legs has a CRAB? Ten.", "Crabs walk."]})
+            >>> data.decontaminate(["How many legs has a crab?"])["text"]
+            ['Crabs walk.']
         """
         from packhorse.cleaning.contamination import Contaminants, find_contaminated
 
@@ -85,9 +101,18 @@ class CleaningOperators(SubsetOperators):
 
     @property
     def dropped(self) -> "pa.Table":
-        """A table of the rows that ``drop_duplicates`` and ``decontaminate`` have left out, and why.
+        """A table of the rows that `drop_duplicates` and `decontaminate` have left out, and why.
 
-        ``row`` and ``matched_row`` count in the data as it was opened. Each has its ``origin``.
+        It has the rows of each operator in turn. It stays through other operators, but is empty in
+        a saved or pickled Dataset; `pyarrow.parquet.write_table` keeps it. Its columns are:
+
+        - `row`, `origin`: the row's number in the data as it was opened, and its file and line if
+          it has any.
+        - `reason`: `exact`, `normalized`, `near` or `contaminated`.
+        - `matched_row`, `matched_origin`: the same of the earlier row, or of the first test row
+          that shares a run. Of several test sets, one from no file is called `against[0]` and so
+          on.
+        - `similarity`: as measured for a near copy, 1 for other copies, and null for a test item.
         """
         import pyarrow as pa
 

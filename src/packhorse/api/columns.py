@@ -159,16 +159,30 @@ class ColumnOperators(Chain):
     def mask_tokens(
         self, tokenizer: Any, *, probability: float = 0.15, mask_token: str | int | None = None
     ) -> Self:
-        """Hide other tokens at each visit, and make them the ``labels`` of a masked language model.
+        """Hide some of each row's tokens, and make them the `labels` of a masked language model.
 
-        A share ``probability`` of each row's tokens is chosen, and never a special one or padding. Of
-        those, 80% become the ``mask_token``, 10% become a random token, and 10% stay. ``tokenizer`` is
-        the one that made the ids.
+        Of the chosen tokens, 80% become the mask token, 10% become a random token that is not
+        special, and 10% stay. `labels` has them as they were, in their own places, and -100
+        elsewhere. The first token may be one. The masks are new in each epoch, and the same on any
+        workers and after a resume.
 
-        >>> import packhorse as ph
-        >>> row = ph.from_tokens([[7] * 20]).mask_tokens("bytes", mask_token=257)[0]
-        >>> int((row["labels"] == 7).sum())
-        3
+        Special tokens, the end token and padding are never chosen. Nor is a token with 0 in
+        `attention_mask` or in a mask of what is learned, or with 1 in `special_tokens_mask`. That
+        last column is then left out of the rows.
+
+        Args:
+            tokenizer: The tokenizer that made the ids.
+            probability: The share of a row's ordinary tokens that is chosen. The number is rounded
+                up or down at random, and is at least one. Transformers draws for each token by
+                itself, which gives the same share but can leave a batch without labels.
+            mask_token: A spelling or an id. The default is the tokenizer's own, or else `[MASK]` or
+                `<mask>`. For an id beyond the vocabulary, `vocab_size` grows.
+
+        Example:
+            >>> import packhorse as ph
+            >>> row = ph.from_tokens([[7] * 20]).mask_tokens("bytes", mask_token=257)[0]
+            >>> int((row["labels"] == 7).sum())
+            3
         """
         self._check_place("mask_tokens(tokenizer)", after_windows=True)
         return self._derive(masking_step(self._pipeline, tokenizer, probability, mask_token))

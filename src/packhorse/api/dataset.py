@@ -162,25 +162,44 @@ class Dataset(
         out: str | os.PathLike[str] | None = None,
         overwrite: bool = False,
     ) -> Self:
-        """Replace a column of text with ``input_ids``. The work is done now, and only once.
+        """Replace a column of text with `input_ids`, and keep the other columns.
 
-        ``tokenizer`` is a Hub name, a file or folder, a tokenizer object, a ``ph.Vocab``, anything
-        with ``encode``, or ``"bytes"``. Each document ends with the tokenizer's end token, unless
-        ``eos`` names another or is False. The ids from an ``encode`` of your own are kept between
-        runs only under a ``version``. They go into the cache, or into the folder ``out``.
+        The work is done now, with a progress bar if it takes long, and the result is kept in the
+        cache. The ids are the tokenizer's own, with the special tokens that it adds.
 
-        ``special_tokens`` says whether a text that spells one means it. Text that does so often is
-        refused until you say.
+        `counts` then has `empty_documents` and `null_documents`; `truncated_rows` and
+        `dropped_tokens`; for targets, `truncated_targets` and `dropped_target_tokens`; and for
+        tags, `truncated_tags`. It counts the documents that spell a special token as
+        `special_token_text` and `end_token_text`, and the spellings as `special_token_spellings`.
 
-        ``into`` names the new column. Two names as ``column`` are encoded as a pair. Rows are cut to
-        ``max_length`` as the tokenizer cuts them, and a pair by the rule ``truncation``. The text of
-        the column ``target`` becomes ``labels``, of at most ``max_target_length``, or else
-        ``max_length``. With ``word_labels``, the column holds lists of words, and their tags become
-        ``labels`` on each word's first token. ``classes`` lists the tags in the order of their ids.
+        Args:
+            tokenizer: A Hub name, a folder, a `tokenizer.json`, a tokenizer object, a `ph.Vocab` or
+                its file, anything with `encode(text)`, or `"bytes"`.
+            column: The column of text. Two names are encoded as a pair.
+            into: The name of the new column. A column that exists is never overwritten.
+            max_length: The most tokens in a row, with its special tokens. Rows are cut as the
+                tokenizer cuts them: on its `truncation_side`, and without losing the special tokens
+                that it adds. An end token that only Packhorse has added goes with the end of the
+                text.
+            truncation: Which text of a pair is cut.
+            target: A column of text for the model to write, which becomes `labels`.
+            max_target_length: The most tokens in the target. The default is `max_length`.
+            word_labels: A column with a tag for each word, where `column` holds lists of words. The
+                tags become `labels` on each word's first token.
+            classes: The names of the tags, in the order of their ids. By default they are sorted.
+            eos: The token that ends each document, as a spelling or an id. True is the tokenizer's
+                own, and False adds none.
+            special_tokens: Whether a text that spells a special token means that token. If you
+                don't say, it is ordinary text, but data that often spells one is refused.
+            version: A name for this version of an `encode` of your own. Without it, the ids of such
+                a tokenizer are not kept between runs.
+            out: A folder for the result, in place of the cache.
+            overwrite: Replace another store in `out`.
 
-        >>> import packhorse as ph
-        >>> ph.from_dict({"text": ["hi"]}).tokenize("bytes")[0]
-        {'input_ids': array([104, 105, 256])}
+        Example:
+            >>> import packhorse as ph
+            >>> ph.from_dict({"text": ["hi"]}).tokenize("bytes")[0]
+            {'input_ids': array([104, 105, 256])}
         """
         from packhorse.text.tokenize import tokenize
 
@@ -209,25 +228,63 @@ class Dataset(
         return self._with(source=made)
 
     def chat(self, model: Any, **options: Any) -> Self:
-        """Replace records of chats with ``input_ids`` and ``labels``. The work is done now, and once.
+        """Replace records of chats with `input_ids` and `labels`, which are int64 arrays.
 
-        ``model`` is a Hub name, a folder, or a tokenizer or processor of Transformers. The ids are
-        those of its chat template, and the labels those of the assistant's turns. With a processor,
-        rows also get ``images`` and ``image_spans``.
+        The work is done now, and the result is kept in the cache. The ids are those of
+        `apply_chat_template`. The labels are -100 on all but the assistant's turns and their
+        end-of-turn tokens. With a processor, rows also get `images` and `image_spans`. It needs
+        Transformers.
 
-        ``learn`` is "assistant", "last" or "all". ``fields`` and ``roles`` map other names of columns
-        and of roles. ``system`` is a prompt for chats that have none. ``template`` replaces the
-        model's, and gets ``template_options``. With ``special_tokens``, a text may spell those. With
-        ``parse_arguments``, tool calls' arguments are read as JSON. ``image_tag`` stands for an image
-        in a text, and relative paths begin at ``root``. For a model of your own, each image is resized
-        to ``image_size`` and takes ``image_tokens`` of ``image_token``. ``on_error="skip"`` leaves out
-        and counts the rows that have a fault. With ``drop_weights``, any weight above 0 counts as 1.
-        ``nulls`` is "drop" or "keep", for those in a table's tools and arguments.
+        `counts` then has `nothing_to_learn` and `skipped_rows`.
 
-        With ``generation``, the rows are prompts for a model to answer. They have no ``labels``, keep
-        their messages in ``prompt`` and any answers in their own columns, and are padded on the left.
-        With ``weights``, a column of that name has each token's weight. ``template="plain"`` is for a
-        base model: the prompt, the completion and the end token.
+        Args:
+            model: A Hub name, a folder, or a fast tokenizer or a processor of Transformers.
+            **options: Any of the following.
+
+        Keyword Args:
+            learn (str): `"assistant"` (the default), `"last"` for the last answer only, or `"all"`.
+            generation (bool): Make prompts for a model to answer. They have no `labels`, keep their
+                messages in `prompt` and any answers in their own columns, and are padded on the
+                left.
+            fields (dict): Your names for columns, as in `{"prompt": "q", "completion": "a"}`. None
+                does without one. The keys are `messages`, `prompt`, `input`, `completion`,
+                `chosen`, `rejected`, `system`, `history`, `tools`, `images`, `template_options`,
+                `enable_thinking`, `documents`, `label`, `sample_weight`, `audios` and `videos`; and
+                for the keys of a message, `role`, `content` and `weight`. What you name beats the
+                usual names. So with `{"messages": "messages"}` or `{"completion": "chosen"}`, a row
+                that also has `chosen` and `rejected` is one chat, and no pair. A named prompt is
+                used in place of a column `messages`, and a named completion replaces the last
+                answer in it.
+            roles (dict): Your names for roles, as in `{"customer": "user"}`.
+            system (str): A system prompt for the chats that have none.
+            template (str): The text of a Jinja template, in place of the model's. `"plain"` is for
+                a base model: any beginning token, the prompt, the completion and the end token.
+            template_options (dict): Variables for the template, such as
+                `{"enable_thinking": False}`. They beat a row's own.
+            special_tokens (bool): Let a text spell control tokens. By default, `<|im_end|>` in a
+                message is ordinary text, with a warning, where `apply_chat_template` would make a
+                token of it.
+            parse_arguments (bool): Read the arguments of tool calls as JSON, also for a template
+                that would show the text as it is.
+            weights (bool): Add a float32 column `weights`, with a weight for each token.
+            drop_weights (bool): Count any weight above 0 as 1.
+            nulls (str): `"drop"` or `"keep"`, for null values in tools and in the arguments of
+                calls. Parquet, Arrow and `datasets` fill in null for the keys of other rows, so by
+                default nulls are refused unless the file is JSON.
+            image_tag (str | None): What stands for an image in a text. The default is `"<image>"`.
+                None makes that ordinary text.
+            root (str): The folder at which relative paths of images begin. By default they begin
+                beside the file that holds them.
+            image_token (str): For a model of your own, the token that stands for an image.
+            image_tokens (int): How many of `image_token` each image takes.
+            image_size (int | tuple): The size to which such an image is stretched, by default 224.
+            on_error (str): `"skip"` leaves out the rows that have a fault, and counts them.
+
+        Example:
+            ```python
+            chats = ph.read("train.jsonl").chat("HuggingFaceTB/SmolLM2-135M-Instruct")
+            loader = ph.Loader(chats.shuffle(seed=0).pack(2048).batch(4))
+            ```
         """
         from packhorse.chat.stored import store_chats
 
@@ -302,15 +359,29 @@ class Dataset(
         layout: Literal["rows", "flat"] | None = None,
         lengths: Iterable[int] | None = None,
     ) -> Self:
-        """Cut the documents, joined end to end, into rows of ``length`` tokens, ``stride`` apart.
+        """Join the documents end to end, and cut them into rows of one length, as nanoGPT does.
 
-        A row has ``input_ids`` and ``targets``, which are moved on by one; with ``labels=True`` it
-        has unshifted ``labels`` instead, for Transformers. With ``isolate``, it has the keys of a
-        pack, so that its documents can't attend to each other, and ``layout`` is as for ``pack``.
+        A row has `input_ids` and `targets`, which are moved on by one. Attention runs across
+        documents unless you pass `isolate`.
 
-        >>> import packhorse as ph
-        >>> ph.from_tokens([10, 11, 12, 13, 14]).windows(2)[1]
-        {'input_ids': array([12, 13]), 'targets': array([13, 14])}
+        Args:
+            length: The tokens in a window.
+            stride: The distance between windows, by default `length`. Memory does not depend on it.
+            tail: With `"drop"`, N tokens make `max(0, 1 + (N - (length + 1)) // stride)` windows,
+                and the rest is counted as dropped. With `"pad"`, one more window holds the rest,
+                with targets of -100 on its padding.
+            labels: Give unshifted `labels` in place of `targets`, for Transformers. A window's
+                first token is then no target; `stride=length - 1` learns every token.
+            within_documents: Let no window cross the end of a document.
+            isolate: Give the windows of `labels=True` the keys of a pack, so that their documents
+                can't see each other.
+            layout: With `isolate`, `"flat"` puts a batch into one row.
+            lengths: Each document's length. Without it, rows that your own code makes are measured.
+
+        Example:
+            >>> import packhorse as ph
+            >>> ph.from_tokens([10, 11, 12, 13, 14]).windows(2)[1]
+            {'input_ids': array([12, 13]), 'targets': array([13, 14])}
         """
         self._check_place("windows(length)", after_sample=False)
         shape = arguments.shape_of(length, stride, tail, labels, within_documents, isolate, layout)
@@ -344,22 +415,36 @@ class Dataset(
         keep: str | Iterable[str] = (),
         align: int | None = None,
     ) -> Self:
-        """Fill rows of ``length`` tokens with documents or chats that can't attend to each other.
+        """Fill rows of `length` tokens with documents or chats that can't see each other.
 
-        ``overflow`` says what becomes of a longer one: by default a document is split, and a chat is
-        dropped. ``window`` rows are packed at a time. ``layout="flat"`` puts a batch's packs into a
-        single row, with no padding. ``max_images`` is a second budget for each pack; see
-        ``ph.pack_lengths`` for the methods, and ``batch`` for ``dummy_image``. Rows that your own code
-        makes are measured first, unless you give their ``lengths``, and their numbers of ``images``.
+        A batch of packs goes straight into a model of Transformers. Don't add a 2D
+        `attention_mask`, which undoes the isolation.
 
-        ``keep`` names columns for the packs to carry. One with a value for each token is laid out as
-        the tokens are. One with a value for each row gets an entry for each number in ``seq_idx``.
+        Args:
+            length: The tokens in a pack. It must be within the model's context.
+            method: `"ffd"` (the default), `"greedy"` or `"balanced"` (the default with
+                `max_images`), as for `ph.pack_lengths`. After `shuffle`, the packs of `"ffd"` come
+                in random order.
+            overflow: What becomes of a longer row. `"split"` is the default for documents, and
+                makes each piece a document. `"drop"` is the default for chats, which are never
+                split. `"error"` raises at once. `loader.stats()` counts what is dropped or
+                truncated.
+            window: How many rows are packed together.
+            layout: With `"rows"`, a batch is B x L. With `"flat"`, it is one row with no padding.
+            lengths: Each row's length. Without it, rows that your own code makes are measured.
+            max_images: The most images in a pack. It counts images, and not their tiles.
+            images: Each row's number of images, for rows that your own code makes.
+            dummy_image: As for `batch`.
+            keep: Other columns for the packs to carry. One with a value for each token is laid out
+                as the tokens are. One with a value for each row gets an entry for each number in
+                `seq_idx`.
+            align: Pad each document to a multiple of so many tokens, as `batch.shard` needs.
+                `length` must be a multiple too.
 
-        ``align`` pads each document to a multiple of so many tokens, as ``batch.shard`` needs.
-
-        >>> import packhorse as ph
-        >>> ph.from_tokens([[1, 2], [3, 4, 5]]).pack(6)[0]["position_ids"]
-        array([0, 1, 2, 0, 1, 0])
+        Example:
+            >>> import packhorse as ph
+            >>> ph.from_tokens([[1, 2], [3, 4, 5]]).pack(6)[0]["position_ids"]
+            array([0, 1, 2, 0, 1, 0])
         """
         self._check_place("pack(length)")
         packer = arguments.packer_of(length, method, overflow, window, layout, max_images, align)

@@ -178,9 +178,17 @@ def _with_boxes(found: "FoundData", reader: str) -> Dataset:
 
 
 def stream(paths: Any, *, fingerprint: str | int | None = None, **options: Any) -> Stream:
-    """Read files as they are needed, with the options of ``read``; or anything that can be iterated.
+    """Return a Stream, which reads its data as it goes and writes nothing to disk.
 
-    ``fingerprint`` names this version of an iterable's data: a state of another is refused.
+    Args:
+        paths: Files, folders, patterns or URLs, as for `ph.read`. It may also be anything that can
+            be iterated, such as a torch `IterableDataset`.
+        fingerprint: A name for this version of an iterable's data. A state of another is refused.
+        **options: The options of `ph.read`.
+
+    Example:
+        >>> list(stream([{"x": 1}, {"x": 2}]).take(1))
+        [{'x': 1}]
     """
     from packhorse.formats.foreign.mds import mds_in_blocks
     from packhorse.formats.options import ReadOptions
@@ -219,12 +227,24 @@ def from_generator(
     *,
     fingerprint: str | int | None = None,
 ) -> Stream:
-    """A stream of what ``function(shard)`` yields for each of ``shards``, or ``function()`` does.
+    """Return a Stream of the rows that a function yields.
 
-    A number of shards stands for ``range(shards)``. The function must yield the same rows each time.
+    The function must yield the same rows each time and on every rank, since the Loader gives each
+    rank its share. The global random generators are seeded for it. Ranks of a process group whose
+    generators begin with different rows are refused. A resume checks the list of shards, and a
+    digest of the open ones' rows.
 
-    >>> list(from_generator(lambda shard: [{"x": shard}], shards=["a", "b"]))
-    [{'x': 'a'}, {'x': 'b'}]
+    The function runs in the trainer's process, so put heavy work in a `map`.
+
+    Args:
+        function: It is called as `function(shard)` for each shard, or without shards as
+            `function()`.
+        shards: A list of values, such as file names. A number stands for `range(shards)`.
+        fingerprint: A name for this version of the data. A state of another is refused.
+
+    Example:
+        >>> list(from_generator(lambda shard: [{"x": shard}], shards=["a", "b"]))
+        [{'x': 'a'}, {'x': 'b'}]
     """
     from packhorse.streams.shards import GeneratorShards
 
@@ -285,12 +305,18 @@ def from_dataset(dataset: Any, *, fingerprint: str | int | None = None) -> Datas
 
 
 def from_tokens(ids: Any, offsets: Any = None, *, pad_id: int = 0) -> Dataset:
-    """A dataset of token ids: one document, a list of documents, or flat ids and ``offsets``.
+    """Return a Dataset of token ids that are in memory, in the column `input_ids`.
 
-    Document ``i`` is ``ids[offsets[i]:offsets[i + 1]]``. An array of ids is not copied.
+    Args:
+        ids: One document, a list of documents, or the ids of all documents end to end. An array is
+            not copied.
+        offsets: Where the documents begin and end. Document `i` is
+            `ids[offsets[i]:offsets[i + 1]]`.
+        pad_id: The id that pads the batches.
 
-    >>> from_tokens([5, 6, 7], offsets=[0, 2, 3])[0]
-    {'input_ids': array([5, 6])}
+    Example:
+        >>> from_tokens([5, 6, 7], offsets=[0, 2, 3])[0]
+        {'input_ids': array([5, 6])}
     """
     from packhorse.sources.memory import from_ids
 

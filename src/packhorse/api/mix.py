@@ -40,17 +40,38 @@ def mix(
 ) -> Stream:
     """Draw from several sources, so that each has its share of the rows or of the tokens.
 
-    Each source is shuffled, unless it has an order, and begins again when it runs out. An epoch ends
-    when the ``"first"`` runs out, when ``"all"`` have, ``"never"``, or once a number of rows or tokens
-    is drawn. ``by`` says which are counted: rows by default, but a budget over tokens must say.
+    Each source is shuffled, unless it has an order already. When it runs out it begins again, in a
+    new order. Draws follow the weights by arithmetic, not by chance: over any 10,000, a share is
+    within 0.5%, unless one document is more than that by itself.
 
-    ``max_epochs`` refuses a budget that would go through a source more often than that. ``schedule``
-    gives the weights that hold from a count on, or under ``(start, stop)``, that they move to linearly.
+    Args:
+        sources: Datasets or Streams, by name. They need the same columns, or to be packed, the same
+            tokenizer.
+        weights: A weight for each name, in any scale. They are equal by default.
+        by: Whether the weights, the schedule and the budget count `"rows"` (the default) or
+            `"tokens"`. A budget over tokenized sources must say. Tokens that a pack's overflow rule
+            leaves out do not count.
+        seed: As for `shuffle`.
+        stop: When an epoch ends: when the `"first"` source runs out, when `"all"` have, `"never"`,
+            or at a budget of so many rows or tokens over all ranks. On several lanes, each ends by
+            its own rows, or by its part of the budget.
+        max_epochs: How often a run may go through each source, as `{name: n}` or as one number for
+            all. A budget that needs more is refused. It also works with `stop="all"`, if the
+            sources' sizes are known. It changes no batch, and is no part of a state. The check is
+            by arithmetic, so the draws may pass a limit by a few documents. `pack` checks again,
+            since what it truncates or drops makes a source smaller.
+        schedule: `{count: weights}` gives the weights from so many rows or tokens of an epoch on.
+            Under a key `(start, stop)`, the shares move to them in a straight line.
+        lanes: As for a Stream's `shuffle`.
 
-    >>> import packhorse as ph
-    >>> a, b = ph.from_dict({"x": [0] * 30}), ph.from_dict({"x": [1] * 90})
-    >>> sum(row["x"] for row in mix({"a": a, "b": b}, {"a": 3, "b": 1}))
-    10
+    Returns:
+        A Stream. Its `plan()` prints what each source will give.
+
+    Example:
+        >>> import packhorse as ph
+        >>> a, b = ph.from_dict({"x": [0] * 30}), ph.from_dict({"x": [1] * 90})
+        >>> sum(row["x"] for row in mix({"a": a, "b": b}, {"a": 3, "b": 1}))
+        10
     """
     named = isinstance(sources, Mapping) and sources and all(isinstance(k, str) for k in sources)
     if not named or not all(isinstance(data, Dataset | Stream) for data in sources.values()):

@@ -40,12 +40,23 @@ class OrderOperators(Chain, View):
         lanes: int | None = None,
         open_bytes: int | None = None,
     ) -> Self:
-        """Every row once an epoch, in an order that depends only on the seed and the epoch.
+        """Give every row once an epoch, in an order that depends only on the seed and the epoch.
 
-        Pieces of scans that are not cached, and data that is read in place, are drawn from
-        ``open_blocks`` (10) blocks at a time, in each of ``lanes`` runs that ranks read apart. For
-        scans, ``open_bytes`` limits the memory of open and coming blocks. Other data gets a full
-        shuffle, and ignores all three.
+        It is a full permutation, and needs no table of the rows. Only data in blocks is shuffled a
+        few blocks at a time: pieces of scans that are not cached, and data that is read in place.
+        Other data ignores the last three arguments.
+
+        Args:
+            seed: Which order it is.
+            open_blocks: How many blocks the rows are drawn from at a time, by default 10.
+            lanes: The number of runs of blocks that ranks read apart, by default one for each rank.
+            open_bytes: For scans, the most memory that the open and coming blocks may take.
+
+        Example:
+            >>> import packhorse as ph
+            >>> rows = ph.from_dict({"x": [0, 1, 2, 3]}).shuffle(seed=0)
+            >>> sorted(row["x"] for row in rows)
+            [0, 1, 2, 3]
         """
         self._check_place("shuffle(seed)", after_windows=True)
         if isinstance(self._pipeline.order, Sample):

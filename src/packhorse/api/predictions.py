@@ -29,17 +29,24 @@ _OTHER_ROWS = (
 
 
 class Predictions:
-    """Collects a result for each row of ``data``, in any order and on any number of ranks.
+    """Collects a result for each row of a Dataset, in any order and on any number of ranks.
 
-    ``data`` has the rows that are batched. It may be from before ``.tokenize()``, with their text.
+    The results are held in memory. Batches of other rows or other files are refused. Only the
+    number and the order of the rows are compared for data that was made in memory, for a remote
+    store, and for batches of a class of your own.
 
-    >>> import packhorse as ph
-    >>> data = ph.from_dict({"text": ["three", "a"]})
-    >>> results = ph.Predictions(data)
-    >>> for batch in ph.Loader(data.tokenize("bytes").bucket(2), tensors="numpy"):
-    ...     results.add(batch, tokens=batch.lengths)
-    >>> list(results.gather())
-    [{'text': 'three', 'tokens': 6}, {'text': 'a', 'tokens': 2}]
+    Args:
+        data: The rows that are batched, as they are after the last split, filter or shuffle. They
+            may be from before `tokenize`, and so have their text.
+
+    Example:
+        >>> import packhorse as ph
+        >>> data = ph.from_dict({"text": ["three", "a"]})
+        >>> results = ph.Predictions(data)
+        >>> for batch in ph.Loader(data.tokenize("bytes").bucket(2), tensors="numpy"):
+        ...     results.add(batch, tokens=batch.lengths)
+        >>> list(results.gather())
+        [{'text': 'three', 'tokens': 6}, {'text': 'a', 'tokens': 2}]
     """
 
     def __init__(self, data: Dataset) -> None:
@@ -58,9 +65,15 @@ class Predictions:
         self._tables: list[pa.Table] = []
 
     def add(self, batch: Any, /, **columns: Any) -> None:
-        """Keep the results for a batch: for each new column, a tensor, array or list with one a row.
+        """Keep the results for a batch. A filler adds nothing.
 
-        A filler adds nothing. A row that has been added already is refused.
+        A row that has been added already is refused, and so are the copies of `repeat_each(n)`.
+        Leave that operator out, and add a list of `n` results for each row.
+
+        Args:
+            batch: The batch as the Loader gave it.
+            **columns: For each new column, a tensor, an array or a list with one value for each
+                row. A value is a number, a text, or a list of any length.
         """
         if getattr(batch, "filler", False):
             return
@@ -80,10 +93,15 @@ class Predictions:
     def gather(
         self, *, missing: Literal["error", "keep", "drop"] = "error", all_ranks: bool = True
     ) -> Dataset:
-        """Return the data, in its order, with the new columns. Every rank calls it, and gets all rows.
+        """Return the data, in its order, with the new columns.
 
-        A row without a result is an error. With ``missing="keep"`` its results are None, and with
-        "drop" it is left out. With ``all_ranks=False``, only this rank's results count.
+        Every rank of the process group must call it, and each gets all rows.
+
+        Args:
+            missing: What becomes of a row without a result. `"error"` names it, `"keep"` gives it
+                None, and `"drop"` leaves it out.
+            all_ranks: False takes only this rank's results. Use it where one rank predicts by
+                itself, with a Loader of `world_size=1`.
         """
         checks.one_of("missing", missing, ("error", "keep", "drop"))
         shares = self._shares(process_group() if all_ranks else None)

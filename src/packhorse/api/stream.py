@@ -73,14 +73,23 @@ class StreamOperators(ImageOperators, BatchOperators):
     ) -> MixturePlan:
         """Print and return what a mixture will draw from each source, in each stage and in all.
 
-        The run is so many ``tokens`` or ``rows`` long, by default one epoch. No token is read.
+        No token is read. Call it on the batches, so that it knows what packing leaves out. What the
+        mixture's `by` counts is right to within a few documents for each stage and lane. The other
+        of rows and tokens is estimated from the source's mean length.
 
-        >>> import packhorse as ph
-        >>> a, b = ph.from_tokens([[1, 2]] * 50), ph.from_tokens([[3]] * 900)
-        >>> plan = ph.mix({"a": a, "b": b}, {"a": 1, "b": 3}, by="tokens", stop=1000).plan()
-        stage       source  tokens  share  epochs
-        0 to 1,000  a          250  25.0%    2.50
-                    b          750  75.0%    0.83
+        Args:
+            tokens: The length of the run. By default it is the budget, or the point at which the
+                sources run out.
+            rows: The length of the run in rows, in place of `tokens`.
+            quiet: Print nothing.
+
+        Example:
+            >>> import packhorse as ph
+            >>> a, b = ph.from_tokens([[1, 2]] * 50), ph.from_tokens([[3]] * 900)
+            >>> plan = ph.mix({"a": a, "b": b}, {"a": 1, "b": 3}, by="tokens", stop=1000).plan()
+            stage       source  tokens  share  epochs
+            0 to 1,000  a          250  25.0%    2.50
+                        b          750  75.0%    0.83
         """
         mixture = self._flow.bottom
         if not isinstance(mixture, MixtureFlow):
@@ -165,13 +174,27 @@ class StreamOperators(ImageOperators, BatchOperators):
         remove_columns: str | Iterable[str] | None = None,
         version: str | int | None = None,
     ) -> Self:
-        """Run a function on each row. A batched one may change their number, and any their lengths."""
+        """Run a function on each row, as the rows are read.
+
+        The arguments are those of `Dataset.map`. On a stream, any map may change the rows' lengths,
+        and a batched one may change their number.
+
+        Example:
+            >>> import packhorse as ph
+            >>> list(ph.stream([{"x": 1}]).map(lambda row: {"y": 10 * row["x"]}))
+            [{'x': 1, 'y': 10}]
+        """
         source = self._mapped(function, batched, random, remove_columns, version, adds, column)
         pipeline = replace(self._pipeline, source=source)
         return type(self)(build.stage_maps(pipeline) if batched else pipeline)
 
     def filter(self, function: Callable[[Any], Any], *, batched: bool = False) -> Self:
-        """The rows for which a function is true."""
+        """Keep the rows for which a function is true, as the rows are read.
+
+        Args:
+            function: It takes a row, and says whether to keep it.
+            batched: The function takes a dict of columns, and gives an answer for each row.
+        """
         self._check_place("filter(function)", after_windows=True)
         self._check_not_isolated("filter(function)")
         stage = Filter(Call(function, self._stage(function), bool(batched)))
@@ -180,9 +203,10 @@ class StreamOperators(ImageOperators, BatchOperators):
     def decontaminate(
         self, against: Any, column: str | Iterable[str] = "text", ngram: int = 13
     ) -> Self:
-        """The rows that share no run of words with a test item, as for ``Dataset.decontaminate``.
+        """Drop each row that shares a run of words with a test item, as the rows are read.
 
-        The others are counted in ``Loader.stats().contaminated_rows``, and are not listed.
+        The arguments are those of `Dataset.decontaminate`. The dropped rows are not listed.
+        `loader.stats().contaminated_rows` counts them.
         """
         from packhorse.cleaning.contamination import Contaminants
         from packhorse.streams.contamination import Decontaminate
@@ -207,9 +231,14 @@ class StreamOperators(ImageOperators, BatchOperators):
         eos: bool | int | str | None = True,
         special_tokens: bool | None = None,
     ) -> Self:
-        """Replace a column of text with ``input_ids``, as the rows are read.
+        """Replace a column of text with `input_ids`, as the rows are read.
 
-        The options are those of ``Dataset.tokenize``. Tags that are names need ``classes``.
+        The arguments are those of `Dataset.tokenize`. Tags that are names need `classes`, since a
+        stream can't look ahead. `loader.stats()` counts the rows and targets that are cut as
+        `truncated_rows`, and their lost tokens as `dropped_tokens`.
+
+        Whether text spells special tokens too often is judged on the first 128 rows of each piece
+        that is read, and there is no warning.
         """
         self._check_place("tokenize(tokenizer)")
         options = TokenizeOptions.of(
@@ -228,7 +257,11 @@ class StreamOperators(ImageOperators, BatchOperators):
         return type(self)(build.stage_maps(self._pipeline, stage))
 
     def chat(self, model: Any, **options: Any) -> Self:
-        """Replace records of chats with ``input_ids`` and ``labels``, as the rows are read."""
+        """Replace records of chats with `input_ids` and `labels`, as the rows are read.
+
+        The arguments are those of `Dataset.chat`. `loader.stats()` counts the chats with nothing to
+        learn as `empty_rows`, and those left out for a fault as `skipped_rows`.
+        """
         from packhorse.streams.chats import ChatStage
 
         self._check_place("chat(model)")
@@ -237,12 +270,26 @@ class StreamOperators(ImageOperators, BatchOperators):
         )
 
     def take(self, n: int) -> Self:
-        """The first ``n`` rows. After a shuffle, those of epoch 0."""
+        """Keep the first `n` rows, which are read on one lane.
+
+        After a shuffle, they are the first of epoch 0. Later epochs reshuffle them only within the
+        buffer. A random map that has to run before the rows are chosen, as one before a `filter`
+        does, is refused in the second epoch. Put it after `take`.
+
+        Args:
+            n: The number of rows.
+        """
         self._check_place("take(n)", after_windows=True)
         return self._take_range(0, checks.whole("n", n, least=0))
 
     def skip(self, n: int) -> Self:
-        """All rows but the first ``n``: exactly those that ``take(n)`` leaves."""
+        """Keep exactly the rows that `take(n)` leaves. What is said of `take` holds here too.
+
+        Every rank then reads all the data, so it is better to give a validation set its own files.
+
+        Args:
+            n: The number of rows to leave out.
+        """
         self._check_place("skip(n)", after_windows=True)
         return self._take_range(checks.whole("n", n, least=0), None)
 
@@ -258,7 +305,11 @@ class StreamOperators(ImageOperators, BatchOperators):
         return type(self)(replace(build.with_flow(pipeline, flow), order=order))
 
     def repeat(self, times: int | None = None) -> Self:
-        """So many passes over the rows in each epoch, or no end of them. Each is shuffled anew."""
+        """Make an epoch of several passes over the rows. A shuffle gives each pass a new order.
+
+        Args:
+            times: The number of passes. Without it, the epoch never ends.
+        """
         self._check_place("repeat(times)", after_windows=True)
         if self._source_names() and not self._flow.is_subset:
             raise PipelineError(
@@ -275,9 +326,18 @@ class StreamOperators(ImageOperators, BatchOperators):
         open_blocks: int | None = None,
         lanes: int | None = None,
     ) -> Self:
-        """Permute the shards each epoch, read ``open_blocks`` (10) at once, and mix ``buffer`` rows.
+        """Shuffle the order of the shards in each epoch, and the rows within a buffer.
 
-        ``lanes`` is the number of runs of shards that ranks read apart; by default, one for each.
+        A batch has rows of the open shards only. If the files are sorted by class, open about as
+        many shards as there are classes.
+
+        Args:
+            seed: Which order it is.
+            buffer: How many rows are shuffled at a time. The default is 10,000, or fewer if they
+                hold over 64 million characters, bytes or tokens. Up to four buffers are in memory.
+            open_blocks: How many shards are read in turn, by default 10.
+            lanes: The number of runs of shards that ranks read apart. The default is one for each
+                rank, or fewer if the shards are too few.
         """
         self._check_place("shuffle(seed)", after_windows=True)
         self._check_unshuffled()
@@ -299,7 +359,10 @@ class StreamOperators(ImageOperators, BatchOperators):
         isolate: bool = False,
         layout: Literal["rows", "flat"] | None = None,
     ) -> Self:
-        """Cut the documents of each lane, joined end to end, into rows of ``length`` tokens."""
+        """Join the documents of each lane end to end, and cut them into rows of `length` tokens.
+
+        The arguments are those of `Dataset.windows`.
+        """
         self._check_place("windows(length)")
         shape = arguments.shape_of(length, stride, tail, labels, within_documents, isolate, layout)
         flow = build.flow_of(build.stage_maps(self._pipeline))
@@ -320,9 +383,17 @@ class StreamOperators(ImageOperators, BatchOperators):
         keep: str | Iterable[str] = (),
         align: int | None = None,
     ) -> Self:
-        """Fill rows with documents. In a mixture, ``overflow`` may give each source its own rule.
+        """Fill rows of `length` tokens with documents or chats that can't see each other.
 
-        ``labels`` says that rows of your own have a column of them, as chats do.
+        The arguments are those of `Dataset.pack`, but for these.
+
+        Args:
+            overflow: In a mixture, it may be `{name: rule}`. A source that is not named follows its
+                own default.
+            window: How many rows are packed together. The default is the shuffle's `buffer`, or
+                10,000.
+            labels: Say that rows of your own have a column `labels`, so that they are packed as
+                chats are.
         """
         self._check_place("pack(length)")
         rules = dict(overflow) if isinstance(overflow, Mapping) else {}
@@ -373,7 +444,10 @@ class StreamOperators(ImageOperators, BatchOperators):
         )
 
     def bucket(self, size: int | None = None, **options: Any) -> Self:
-        """Batches of rows of similar length, with the options of ``Dataset.bucket``."""
+        """Make batches of rows of similar length, with the arguments of `Dataset.bucket`.
+
+        `window` is by default the shuffle's `buffer`, or 10,000. `lengths` must name a column.
+        """
         if not isinstance(options.get("lengths"), str | None):
             raise PipelineError("A stream's lengths must be in a column. Name it with lengths=.")
         options["window"] = self._planning_window(options.get("window"))

@@ -52,7 +52,10 @@ class BatchFacts:
 
     @property
     def lengths(self) -> Any:
-        """For padded or packed tokens, how many in each row are not padding. It stays on the CPU."""
+        """How many entries of each row are not padding. It stays on the CPU.
+
+        Padded and packed tokens have it, and so do buckets of other sequences.
+        """
         lengths, convert = self._lengths, self._from_numpy
         return lengths if lengths is None or convert is None else convert(lengths)
 
@@ -92,9 +95,11 @@ class BatchFacts:
 
     @property
     def positions(self) -> Ints:
-        """For each of ``rows``, the ``i`` for which it is ``data[i]`` in the data that was batched.
+        """For each of `rows`, the `i` for which it is `data[i]` in the data that was batched.
 
-        For packs, that is the data before ``.pack()``. A stream's rows have no positions.
+        That is the data after any split, filter or shuffle, and before `pack`. Use it to fill an
+        array of your own with results. Asking raises for a stream, and for `sample` after epoch 0.
+        A shuffled batch of a class of your own has it only in epoch 0.
         """
         if self._positions is not None:
             return self._positions.of(self._planned, self._draws, self.epoch)
@@ -107,7 +112,12 @@ class BatchFacts:
 
     @property
     def step_targets(self) -> int:
-        """The number of labels in the whole optimiser step: all ranks, and all accumulated batches."""
+        """The number of labels in the whole optimiser step: all ranks, and all accumulated batches.
+
+        It is known for packs and chats. It is also known for windows and `labels=True`, unless your
+        own code makes those rows. Asking raises where your own code makes labels or masks, as after
+        a lazy map of chats, and also after `mask_tokens` and for a stream of several lanes.
+        """
         if self._step_targets is None:
             raise PipelineError(
                 "The plan does not know how many labels these batches have. It does for packs, and "
@@ -140,7 +150,17 @@ class BatchFacts:
 
 
 class Batch(BatchFacts, dict[str, Any]):
-    """A dict that can go straight into a model. It belongs to the caller, to keep or to change."""
+    """A dict that can go straight into a model. It belongs to you, to keep or to change.
+
+    Its facts, such as `rows` and `step_targets`, are attributes, so `model(**batch)` does not see
+    them.
+
+    Example:
+        >>> import packhorse as ph
+        >>> batch = ph.Loader(ph.from_dict({"x": [5, 6, 7]}).batch(2), tensors="numpy")[1]
+        >>> batch["x"].tolist(), batch.rows.tolist(), batch.step
+        ([7], [2], 1)
+    """
 
     _packed: ClassVar[bool] = False
 
@@ -160,16 +180,33 @@ class Batch(BatchFacts, dict[str, Any]):
         by: Literal["document", "row"] | None = None,
         shift: str | Iterable[str] | None = None,
     ) -> "BatchShard":
-        """The tokens for one of ``size`` context-parallel ranks: a chunk of the head, and of the tail.
+        """Return the tokens for one context-parallel rank: a chunk of the head, and one of the tail.
 
-        Packs are cut ``by`` document, which takes ``pack(align=2 * size)``, and other batches by row.
-        The labels are moved on by one before the cut. ``shift`` names all keys that are to be.
+        The labels are moved on by one before the cut, so a loss must not shift them again. The
+        model's attention must fetch the other ranks' keys and values.
 
-        >>> import packhorse as ph
-        >>> packs = ph.from_tokens([[1, 2, 3, 4], [5, 6, 7]]).pack(8, align=4).batch(1)
-        >>> shard = ph.Loader(packs, tensors="numpy")[0].shard(1, 2)
-        >>> shard["input_ids"].tolist(), shard["labels"].tolist()
-        ([[2, 3, 6, 7]], [[3, 4, 7, -100]])
+        A batch with images is refused. Take them out, embed the whole rows, and cut the embeddings
+        by the shard's `indices`.
+
+        Args:
+            rank: This rank's number in its context-parallel group.
+            size: The number of ranks in that group.
+            by: What is cut into `2 * size` chunks. Aligned packs are cut by `"document"`, and their
+                `align` must be a multiple of `2 * size`. Plain windows, padded rows and chats are
+                cut by `"row"`, and their length or `pad_to` must be such a multiple. Other packs
+                and isolated windows are cut only if you pass `"row"`. They need such a length, and
+                attention that takes documents anywhere in a row.
+            shift: All keys that are to be moved on by one. You must say for a kept column:
+                `["labels", "reward"]` moves it with the labels, and `["labels"]` leaves it with the
+                inputs. Labels that may not be a causal model's, such as those of `mask_tokens`,
+                need `[]` or `["labels"]`.
+
+        Example:
+            >>> import packhorse as ph
+            >>> packs = ph.from_tokens([[1, 2, 3, 4], [5, 6, 7]]).pack(8, align=4).batch(1)
+            >>> shard = ph.Loader(packs, tensors="numpy")[0].shard(1, 2)
+            >>> shard["input_ids"].tolist(), shard["labels"].tolist()
+            ([[2, 3, 6, 7]], [[3, 4, 7, -100]])
         """
         if isinstance(self, BatchShard):
             raise PipelineError("This is a shard already. Cut each shard from the whole batch.")

@@ -8,13 +8,17 @@ from packhorse.errors import PipelineError
 
 
 def masked_mean(values: Any, mask: Any) -> Any:
-    """The mean over each row's real positions: B x T x ... and a mask of B x T give B x ....
+    """Return the mean over each row's real positions.
 
-    What lies in the padding has no effect, even NaN, and a row that is all padding gives 0.
-    It takes tensors, through which gradients flow, or NumPy arrays.
+    What lies in the padding has no effect, even NaN. A row that is all padding gives 0.
 
-    >>> masked_mean(np.array([[1.0, 3.0, 99.0]]), np.array([[1, 1, 0]])).tolist()
-    [2.0]
+    Args:
+        values: B x T and any further axes, as a NumPy array or a tensor. Gradients flow through.
+        mask: B x T, and 0 on the padding.
+
+    Example:
+        >>> masked_mean(np.array([[1.0, 3.0, 99.0]]), np.array([[1, 1, 0]])).tolist()
+        [2.0]
     """
     if len(mask.shape) != 2 or tuple(mask.shape) != tuple(values.shape[:2]):
         raise PipelineError(

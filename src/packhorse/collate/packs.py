@@ -79,7 +79,16 @@ def aligned_pairs_error() -> PipelineError:
 
 
 class PackedBatch(Batch):
-    """A batch of packs, which can also describe its documents to models that need a mask."""
+    """A batch of packs, which can also describe its documents to a model of your own.
+
+    Give a model of Transformers none of these masks, as it makes each layer's mask itself.
+
+    Example:
+        >>> import packhorse as ph
+        >>> packs = ph.from_tokens([[1, 2, 3], [4, 5]]).pack(6).batch(1)
+        >>> ph.Loader(packs, tensors="numpy")[0].segment_ids().tolist()
+        [[1, 1, 1, 2, 2, 0]]
+    """
 
     _packed = True
 
@@ -102,11 +111,16 @@ class PackedBatch(Batch):
         return length
 
     def dense_mask(self, dtype: Any = None, *, window: Window = ...) -> Any:
-        """B x 1 x L x L: causal within each document. Padding sees only padding.
+        """Return a mask of B x 1 x L x L that is causal within each document.
 
-        It is additive, 0 where attention is allowed, which every Transformers backend reads rightly;
-        a boolean mask is silently misread by the eager one. ``dtype=bool`` gives True where allowed.
-        With ``window``, a token sees so many, its own included.
+        Padding sees only padding.
+
+        Args:
+            dtype: The type of the mask. A mask of floats is additive, with 0 where attention is
+                allowed. `bool` gives True where it is allowed, which Transformers' eager attention
+                silently misreads.
+            window: How many tokens each token sees, its own included. If the config beside the
+                tokenizer has a sliding window shorter than the row, you must pass that, or None.
         """
         segments = self.segment_ids()
         reach = self._reach(window, segments.shape[1])
@@ -125,7 +139,11 @@ class PackedBatch(Batch):
         )
 
     def flex_mask(self, *, window: Window = ...) -> Any:
-        """Return the mask of ``dense_mask`` as a FlexAttention ``BlockMask``, on the batch's device."""
+        """Return the mask of `dense_mask` as a FlexAttention `BlockMask`, on the batch's device.
+
+        Args:
+            window: As for `dense_mask`.
+        """
         segments = self.segment_ids()
         if isinstance(segments, np.ndarray):
             raise PipelineError('FlexAttention takes tensors. Use tensors="torch".')

@@ -29,14 +29,20 @@ class _SavedVocab(msgspec.Struct):
 
 
 class Vocab(Fitted):
-    """Words and their ids. ``<pad>`` is 0 and ``<unk>`` is 1. It goes into ``.tokenize()``.
+    """Whole words and their ids, for `tokenize`. `<pad>` is 0 and `<unk>` is 1.
 
-    It takes the options of ``ph.normalize``, saves them, and applies them to every text it is given.
+    No end token is added. The options of `ph.normalize` are saved with the words, and are applied
+    by `tokenize` and `encode` alike, so training and inference can't differ.
 
-    >>> import packhorse as ph
-    >>> vocab = Vocab.fit(ph.from_dict({"text": ["the cat, the dog", "a cat"]}))
-    >>> vocab.tokens, vocab.encode("the cow")
-    (['<pad>', '<unk>', 'cat', 'the'], [3, 1])
+    Args:
+        words: The words, in the order of their ids from 2. `Vocab.fit` finds them in data.
+        **normalize: The options of `ph.normalize`.
+
+    Example:
+        >>> import packhorse as ph
+        >>> vocab = Vocab.fit(ph.from_dict({"text": ["the cat, the dog", "a cat"]}))
+        >>> vocab.tokens, vocab.encode("the cow")
+        (['<pad>', '<unk>', 'cat', 'the'], [3, 1])
     """
 
     format = "packhorse-vocab"
@@ -62,9 +68,17 @@ class Vocab(Fitted):
         max_size: int | None = None,
         **normalize: Any,
     ) -> Self:
-        """The words that occur ``min_freq`` times: the commonest first, and then by code point.
+        """Return the vocabulary of a column of text.
 
-        ``max_size`` counts ``<pad>`` and ``<unk>`` too.
+        The commonest words come first, and ties go by code point, so the order of the rows does not
+        matter.
+
+        Args:
+            data: The training rows.
+            column: The column of text.
+            min_freq: How often a word must occur.
+            max_size: The most tokens, with `<pad>` and `<unk>`.
+            **normalize: The options of `ph.normalize`.
         """
         least = checks.whole("min_freq", min_freq)
         room = None if max_size is None else checks.whole("max_size", max_size, least=3) - 2

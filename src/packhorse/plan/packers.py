@@ -66,15 +66,28 @@ def pack_lengths(
     images: Any = None,
     max_images: int | None = None,
 ) -> Packs:
-    """Group items into packs of at most ``capacity`` tokens, and at most ``max_images`` images.
+    """Group items into packs by their lengths, and return an array of indices for each pack.
 
-    ``"ffd"`` (first-fit decreasing) wastes least. ``"greedy"`` keeps the items in order, and starts
-    a new pack whenever the next one does not fit. ``"balanced"``, the default with ``images``, spreads
-    those evenly, and orders the packs so that any run of them has close to the mean; without images
-    it does that for the sum of squared lengths, which is the cost of attention.
+    This is the packer of `Dataset.pack` alone. Every item is in exactly one pack.
 
-    >>> [pack.tolist() for pack in pack_lengths([2, 5, 4, 3], 7)]
-    [[1, 0], [2, 3]]
+    Args:
+        lengths: Each item's number of tokens.
+        capacity: The most tokens in a pack.
+        method: `"ffd"` is first-fit decreasing, which wastes least. `"greedy"` keeps the items in
+            order, and begins a new pack when the next does not fit. `"balanced"` wastes about as
+            little as `"ffd"`, and orders the packs so that any run of them has close to the mean
+            cost of attention, the sum of squared lengths. Ranks then wait less for each other. With
+            `images` it is the default, and evens out the images instead, both in each pack and over
+            any run.
+        images: Each item's number of images.
+        max_images: The most images in a pack.
+
+    Example:
+        >>> [pack.tolist() for pack in pack_lengths([2, 5, 4, 3], 7)]
+        [[1, 0], [2, 3]]
+        >>> packs = pack_lengths([900, 700, 300, 100], 1024, images=[1, 2, 0, 1], max_images=2)
+        >>> sorted(sorted(pack.tolist()) for pack in packs)
+        [[0, 3], [1, 2]]
     """
     capacity = checks.whole("capacity", capacity)
     most = None if max_images is None else checks.whole("max_images", max_images, least=0)

@@ -7,12 +7,18 @@ from packhorse.util.arrays import Ints
 
 
 def window_count(tokens: int, length: int, stride: int | None = None) -> int:
-    """Count the complete windows in a run of tokens. ``stride`` defaults to ``length``.
+    """Count the complete windows in a run of tokens.
 
-    A window's targets are its inputs moved on by one, so it spans ``length + 1`` tokens.
+    A window's targets are its inputs moved on by one, so it spans `length + 1` tokens.
 
-    >>> window_count(10, length=4, stride=2)
-    3
+    Args:
+        tokens: The number of tokens.
+        length: The inputs in a window.
+        stride: The distance between windows, by default `length`.
+
+    Example:
+        >>> window_count(10, length=4, stride=2)
+        3
     """
     tokens = checks.whole("tokens", tokens, least=0)
     length = checks.whole("length", length)

@@ -39,17 +39,43 @@ def prepare(
     out_options: StorageOptions = None,
     **options: Any,
 ) -> Dataset | None:
-    """Read files, tokenize them, and make a store in ``out``, a folder or a URL such as ``s3://``.
+    """Read files, tokenize them, and make a store: in one process, on Ray, or in a job array.
 
-    ``tokenizer``, ``column``, ``eos``, ``special_tokens`` and ``version`` are those of
-    ``Dataset.tokenize``; ``chat`` and ``chat_options`` are the model and the options of
-    ``Dataset.chat``; the rest are those of ``read``. ``out_options`` replace ``storage_options`` for
-    ``out``. In place of ``paths`` it takes a Dataset, such as the rows that cleaning has left.
+    Each way gives the same arrays, fingerprint, origins, counts and warnings. A run that is stopped
+    goes on from what is finished when it is started again.
 
-    ``ray`` is the address of a cluster to spread the work over, or True for the one at hand. With
-    ``part=(i, n)`` this is process ``i`` of ``n``, counted from 0, and the last to finish makes the
-    store. However it is made, the store is the same, and a run that is stopped goes on when it is
-    started again. Returns the store's rows, or None from a part that has left it to another.
+    Args:
+        paths: The input, as for `ph.read`. It may be URLs, or a Dataset without maps, such as the
+            rows that cleaning has left.
+        out: A folder that all machines share, or a folder in a bucket.
+        tokenizer: As for `Dataset.tokenize`. Without it or `chat`, the rows are stored as they are.
+        chat: The model of `Dataset.chat`.
+        column: As for `Dataset.tokenize`.
+        eos: As for `Dataset.tokenize`.
+        special_tokens: As for `Dataset.tokenize`.
+        version: As for `Dataset.tokenize`. In a job array, a tokenizer of your own needs it, so
+            that the parts know that they run the same code.
+        chat_options: The options of `Dataset.chat`.
+        ray: The address of a Ray cluster, or True for `"auto"`. A program that has called
+            `ray.init` keeps its connection, whatever the address. Otherwise one is made for the
+            call.
+        part: `(i, n)` or `"i/n"` makes this process `i` of `n`, counted from 0. The last to finish
+            makes the store.
+        overwrite: Replace another store in `out`. One at a URL can't be opened while the new one is
+            joined.
+        storage_options: fsspec's options, for the input and for `out`. They are sent to the workers
+            through Ray. Without them, each node uses its own credentials. Neither is written to the
+            store or shown in a message.
+        out_options: The same for `out` alone, where it needs others.
+        **options: The options of `ph.read`.
+
+    Returns:
+        The store's rows, or None from a part that has left the store to another.
+
+    Example:
+        ```python
+        docs = ph.prepare("corpus/", "shared/tokens", tokenizer="bytes", part=(0, 4))
+        ```
     """
     from packhorse.preparing.preparers import PrepareOptions
 

@@ -26,9 +26,12 @@ class MixtureStage:
 
 @dataclass(frozen=True, repr=False)
 class MixturePlan:
-    """What a mixture will draw from each source, in each of its ``stages`` and in all.
+    """What a mixture will draw from each source, in each stage and in all. It shows as a table.
 
-    Counts and shares are of rows or of tokens, as ``by`` says. It shows as a table.
+    Attributes:
+        by: Whether counts and shares are of rows or of tokens.
+        stages: Each has its `start` and `stop`, whether it is a `ramp`, and its own `sources`.
+        sources: A `ph.SourceTotal` for each name.
     """
 
     by: str

@@ -81,16 +81,26 @@ def normalize(
     tatweel: bool = False,
     joiners: bool = False,
 ) -> Any:
-    r"""A text, or each of several, in one Unicode form. The other foldings lose something.
+    r"""Return a text, or each of several, in one Unicode form.
 
-    ``digits`` makes the digits of every script 0 to 9. ``yeh_kaf`` gives those two letters their
-    Persian forms, or their Arabic ones with ``"arabic"``. ``tatweel`` removes the stroke that
-    stretches Arabic words. ``joiners`` removes U+200C and U+200D, which some words are spelled with.
+    By default it gives NFC and nothing else, which makes one word of two spellings that look the
+    same. The other foldings lose something.
 
-    >>> normalize("\u09df") == normalize("\u09af\u09bc")
-    True
-    >>> normalize("২০২৪", digits=True)
-    '2024'
+    Args:
+        text: A text, or a list of them.
+        form: `"NFC"`, `"NFD"`, `"NFKC"` or `"NFKD"`.
+        lower: Fold upper case.
+        digits: Make the digits of every script 0 to 9.
+        yeh_kaf: Make Arabic ي, ى and ك the Persian ی and ک. With `"arabic"`, make those two ي and
+            ك.
+        tatweel: Remove U+0640, the stroke that only stretches an Arabic word.
+        joiners: Remove U+200C and U+200D. They carry meaning in Persian and Indic scripts.
+
+    Example:
+        >>> normalize("\u09df") == normalize("\u09af\u09bc")
+        True
+        >>> normalize("২০২৪", digits=True)
+        '2024'
     """
     normalizer = Normalizer(form, lower, digits, yeh_kaf, tatweel, joiners)
     try:

@@ -16,7 +16,11 @@ else:
 
 
 class DPOTrainer(PairMixin, _DPOTrainer):  # type: ignore[misc]
-    """TRL's trainer for direct preference optimisation. A side's labels mark its completion."""
+    """TRL's trainer for direct preference optimisation. A side's labels mark its completion.
+
+    It takes TRL's arguments. `train_dataset` and `eval_dataset` may also be a pipeline or a Loader
+    of padded pairs, as in `pairs.chat(model).batch(4)`. Packs and a column `margin` are refused.
+    """
 
     _loss_columns = ("ref_chosen_logps", "ref_rejected_logps")
     _unread_columns = (*PairMixin._unread_columns, "margin")

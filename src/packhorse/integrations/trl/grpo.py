@@ -25,10 +25,17 @@ else:
 
 
 class GRPOTrainer(TRLMixin, _GRPOTrainer):  # type: ignore[misc]
-    """TRL's GRPOTrainer, which also takes ``.chat(model, generation=True).repeat_each(n).batch(size)``.
+    """TRL's trainer for GRPO, in which the model generates from exactly the pipeline's ids.
 
-    The model generates from the pipeline's ids. ``n`` is the ``num_generations``, and ``size`` the
-    ``per_device_train_batch_size``.
+    It takes TRL's arguments. `train_dataset` and `eval_dataset` may also be a pipeline or a Loader,
+    as in `data.chat(model, generation=True).repeat_each(n).batch(size)`. `n` is then the
+    `num_generations`, and `size` the `per_device_train_batch_size`.
+
+    It reads a copy of a Loader that you give it, and a stream in one lane. For statistics, call
+    `trainer.get_train_dataloader().loader.stats()`.
+
+    Images are refused. So are `tools`, `environment_factory` and `rollout_func`, with which TRL
+    makes the ids itself.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -18,9 +18,16 @@ else:
 
 
 class KTOTrainer(RowMeanMixin, _KTOTrainer):  # type: ignore[misc]
-    """TRL's KTOTrainer, which also takes chats with a boolean column ``label``, or pairs.
+    """TRL's trainer for KTO, which learns from answers that are rated good or bad.
 
-    The mismatched completions, from which TRL estimates the KL term, are those of the same batch.
+    It takes TRL's arguments. `train_dataset` and `eval_dataset` may also be a pipeline or a Loader
+    of padded chats, as in `rated.chat(model, fields={"label": None}).batch(4)`. The column must be
+    named `label`, and hold true and false or 1 and 0. Pairs need no `label`: a chosen side is good,
+    and a rejected one is bad.
+
+    To estimate the KL term, each prompt gets the completion of the row before it in the batch. The
+    config's default `max_length` cuts only those mismatched rows. Packs, images, batches of one row
+    and `precompute_ref_log_probs` are refused.
     """
 
     def _check_pipeline(self, pipeline: Pipeline) -> None:

@@ -12,7 +12,11 @@ else:
 
 
 class RewardTrainer(PairMixin, _RewardTrainer):  # type: ignore[misc]
-    """TRL's trainer for reward models. A column ``margin`` is how far a chosen side must lead."""
+    """TRL's trainer for reward models. A column `margin` is how far a chosen side must lead.
+
+    It takes TRL's arguments. `train_dataset` and `eval_dataset` may also be a pipeline or a Loader
+    of pairs, padded with the tokenizer's `pad_token_id`.
+    """
 
     _loss_columns = ("margin",)
 

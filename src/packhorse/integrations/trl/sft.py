@@ -22,7 +22,11 @@ else:
 
 
 class SFTTrainer(LabelledMixin, _SFTTrainer):  # type: ignore[misc]
-    """TRL's trainer for supervised fine-tuning. The pipeline's ``labels`` say what is learned."""
+    """TRL's trainer for supervised fine-tuning. The pipeline's `labels` say what is learned.
+
+    It takes TRL's arguments. `train_dataset` and `eval_dataset` may also be a pipeline or a Loader:
+    of chats, or of documents with `pack` or `batch(size, labels=True)`.
+    """
 
     _formats = False
     """Whether there is a ``formatting_func``, and no data that TRL would apply it to."""
