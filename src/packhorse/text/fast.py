@@ -6,6 +6,15 @@ because gigatoken and ``tokenizers`` know different versions of Unicode, and so 
 recently added character is a letter. Documents with such a character go to the reference; after any
 other disagreement, everything does. Added tokens are too rare in a text for any sample, so
 ``hazards_of`` says which documents they put at risk.
+
+A part has 4 to 24 excerpts, by its size. Documents with a byte that the vocabulary lacks also go to the
+reference, as do words that spell an added token. gigatoken looks for added tokens in another way than
+``tokenizers``. Where NFC could make or break one, as with "café", the documents that NFC may change go
+to the reference. Where added tokens may overlap, all do.
+
+Chats use gigatoken too, and find their answers by the lengths of the tokens. Where those do not add up
+to the text, as when a normalizer changes it, and with WordPiece or Unigram, they take the offsets of
+``tokenizers``.
 """
 
 import contextlib
