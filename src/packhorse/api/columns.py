@@ -58,12 +58,25 @@ class ColumnOperators(Chain):
         return next(reversed(self._pipeline.source.info.about.rates.values()), None)
 
     def select_columns(self, columns: str | Iterable[str]) -> Self:
-        """Only the given columns, in that order."""
+        """Keep only some columns.
+
+        Args:
+            columns: Their names, in the order that they will have.
+
+        Example:
+            >>> import packhorse as ph
+            >>> ph.from_dict({"x": [1], "y": [2]}).select_columns("y")[0]
+            {'y': 2}
+        """
         self._check_place("select_columns(columns)")
         return self._project({name: name for name in self._check_columns(columns)}, Projected)
 
     def remove_columns(self, columns: str | Iterable[str]) -> Self:
-        """All but the given columns."""
+        """Leave out some columns.
+
+        Args:
+            columns: Their names. At least one column must be left.
+        """
         self._check_place("remove_columns(columns)")
         gone = self._check_columns(columns)
         return self._project(
@@ -71,7 +84,11 @@ class ColumnOperators(Chain):
         )
 
     def rename_columns(self, names: Mapping[str, str]) -> Self:
-        """The same columns, with new names for some: ``{"old": "new"}``."""
+        """Give some columns new names.
+
+        Args:
+            names: A dict of the form `{"old": "new"}`.
+        """
         self._check_place("rename_columns(names)")
         if not isinstance(names, Mapping):
             raise PipelineError(f'names must be a dict, {{"old": "new"}}, found {show(names)}.')
@@ -95,13 +112,23 @@ class ColumnOperators(Chain):
         return self._with(source=kind(self._pipeline.source, names))
 
     def stack(self, columns: str | Iterable[str], into: str = "features") -> Self:
-        """Replace columns of numbers with one float32 vector a row, in the order given.
+        """Replace columns of numbers, or of vectors, with one float32 vector for each row.
 
-        If all of them hold the ids of ``ph.Classes``, the vector is int64, as an embedding takes it.
+        If all the columns hold the ids of `ph.Classes`, the vector is int64, as an embedding takes
+        it. Beside floats, ids become floats. A whole number above 16,777,216 that float32 would
+        round is refused, so standardize such a column first.
 
-        >>> import packhorse as ph
-        >>> ph.from_dict({"a": [1], "b": [2.5], "y": [0]}).stack(["a", "b"])[0]
-        {'features': array([1. , 2.5], dtype=float32), 'y': 0}
+        It is lazy. A `cache` after it keeps the matrix in one piece, which shuffles several times
+        faster.
+
+        Args:
+            columns: The columns, in the order of the vector.
+            into: The name of the new column.
+
+        Example:
+            >>> import packhorse as ph
+            >>> ph.from_dict({"a": [1], "b": [2.5], "y": [0]}).stack(["a", "b"])[0]
+            {'features': array([1. , 2.5], dtype=float32), 'y': 0}
         """
         self._check_place("stack(columns)")
         names, (into,) = self._check_columns(columns), checks.names("into", [into])
@@ -115,14 +142,20 @@ class ColumnOperators(Chain):
         return self._derive((StackIds if ids else Stack)(tuple(names), into))
 
     def fill_missing(self, value: float | str | Mapping[str, float | str]) -> Self:
-        """Put a value where one is missing: ``{column: value}``, or one value for all columns.
+        """Put a value wherever one is missing. Empty text counts as missing.
 
-        A number fills only columns of numbers, and a text only the others. For the training split's
-        means, pass ``ph.Standardizer.fit(train, columns).mean``. A word such as "mean" is refused.
+        A word such as `"mean"`, `"median"` or `"mode"` is refused. Each split would get a value of
+        its own, or one that has seen the validation rows. For the training split's means, pass
+        `ph.Standardizer.fit(train, columns).mean`.
 
-        >>> import packhorse as ph
-        >>> ph.from_dict({"x": [1.5, None]}).fill_missing(0)["x"].tolist()
-        [1.5, 0.0]
+        Args:
+            value: `{column: value}`, or one value for all columns. A single number fills only the
+                columns of numbers, and a single text only the others.
+
+        Example:
+            >>> import packhorse as ph
+            >>> ph.from_dict({"x": [1.5, None]}).fill_missing(0)["x"].tolist()
+            [1.5, 0.0]
         """
         self._check_place("fill_missing(value)")
         if isinstance(value, Mapping):
@@ -147,7 +180,17 @@ class ColumnOperators(Chain):
         return self._derive(Fill(tuple(values), tuple(values.values()), isinstance(value, Mapping)))
 
     def apply(self, *fitted: Fitted) -> Self:
-        """Apply what was fitted on the training split, such as ``ph.Classes`` or a ``ph.Intensity``."""
+        """Apply what was fitted on the training split.
+
+        Args:
+            *fitted: One or more of `ph.Classes`, `ph.Standardizer` and `ph.Intensity`, in the order
+                in which they apply.
+
+        Example:
+            >>> import packhorse as ph
+            >>> ph.from_dict({"label": ["dog"]}).apply(ph.Classes(["cat", "dog"]))["label"].tolist()
+            [1]
+        """
         self._check_place("apply(fitted)")
         source = self._pipeline.source
         for each in fitted or [None]:
@@ -198,14 +241,25 @@ class ColumnOperators(Chain):
         end: str | None = None,
         root: str | os.PathLike[str] | None = None,
     ) -> Self:
-        """Decode a column of paths or bytes into float32 samples, whenever it is read.
+        """Decode a column of sound into float32 samples, whenever a row is read.
 
-        Files are resampled to ``rate``; without it they must all have one rate. Their channels are
-        averaged, unless ``mono`` is False.
+        A batch is padded with zeros, and has a mask such as `audio_mask`. It needs the `audio`
+        extra.
 
-        ``offset``, with ``duration`` or ``end``, names the columns that give each row's segment in
-        seconds. By default they are those called "offset" and "duration"; with ``offset=None`` files
-        are read whole.
+        Args:
+            column: A column of paths, of files' bytes, or in the form that `datasets` saves.
+            rate: The sample rate to resample to. Without it all files must have one rate. About a
+                thousand of them are checked now, and each is checked as it is read.
+            mono: True averages the channels. False keeps them, as samples by channels.
+            offset: The column with the start of each row's segment, in seconds. By default it is
+                the column "offset", if there is one. None reads whole files.
+            duration: The column with each segment's length, in seconds. By default it is the column
+                "duration". With None, lengths come from the files' headers.
+            end: The column with each segment's end, in place of `duration`.
+            root: The folder where relative paths begin. By default they begin beside the table.
+
+        Example:
+            >>> clips = ph.read("train.csv").audio("path", rate=16_000)  # doctest: +SKIP
         """
         from packhorse.media.audio import AudioDecoder, audio_step
         from packhorse.media.segments import find_segment_columns

@@ -14,15 +14,23 @@ from packhorse.store.metadata import DatasetMetadata
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """The rows of several Datasets, one after another. Nothing is copied, and rows keep their origins.
+    """Put the rows of several Datasets one after another.
 
-    They must have the same columns, in any order, with the same classes, tokenizer and sample rate.
-    Whole numbers beside floats become floats. Any other difference of type is refused. The result
-    is not shuffled.
+    Nothing is copied, and each row keeps its file and line. The result is not shuffled. The columns
+    have the first dataset's order. Numbers get the wider type, so whole numbers beside floats
+    become floats.
 
-    >>> import packhorse as ph
-    >>> concat([ph.from_dict({"x": [1, 2]}), ph.from_dict({"x": [2.5]})])["x"].tolist()
-    [1.0, 2.0, 2.5]
+    The datasets are refused if they differ in their columns, classes, tokenizer, sample rate or
+    mode of images. So are numbers beside text, and vectors of floats of different widths. Scaling
+    is not compared, so normalize and standardize afterwards.
+
+    Args:
+        datasets: The datasets, in order.
+
+    Example:
+        >>> import packhorse as ph
+        >>> concat([ph.from_dict({"x": [1, 2]}), ph.from_dict({"x": [2.5]})])["x"].tolist()
+        [1.0, 2.0, 2.5]
     """
     listed = isinstance(datasets, Iterable) and not isinstance(datasets, Dataset | Mapping | str)
     given = list(datasets) if listed else []

@@ -91,24 +91,33 @@ class Dataset(
         version: str | int | None = None,
         shapes: Any = None,
     ) -> Self:
-        """Run a function on each row whenever it is read. A dict that it returns updates the row.
+        """Run a function on each row, whenever the row is read.
 
-        With ``column``, it takes that column's value and returns the new one. It must leave the pixels
-        of an image in their places if the row has masks or boxes.
+        A dict that the function returns updates the row, and anything else replaces it. The
+        function gets its own copy of the row, images included, so it may change that in place. It
+        must keep the number of rows, unless `cache` follows.
 
-        With ``batched``, it takes and returns a dict of columns. With ``random``, it also takes a NumPy
-        generator that belongs to this visit of the row. What ``cache`` and ``tokenize`` make of its
-        output is kept between runs only under a ``version``.
+        Args:
+            function: Takes a row, and returns what changes.
+            column: The function takes only this column's value, and returns the new one. If the row
+                has masks or boxes, it must leave an image's pixels in their places.
+            batched: The function takes and returns a dict of columns. With `column`, it takes the
+                values of many rows and returns as many.
+            random: The function also takes a NumPy generator, which depends on the seed, the epoch
+                and this draw of the row. A batched map gets one generator for the batch.
+            adds: How many tokens the map adds to each document, since `pack`, `windows` and
+                `bucket` plan by lengths before it runs. It is a number, which may be negative, or a
+                function from an array of lengths to the amounts.
+            remove_columns: Columns to leave out of the result.
+            version: A name for this version of the function. Only with one do `cache`, `tokenize`,
+                `chat` and `save` keep their result between runs.
+            shapes: The shapes of the scans that it returns, if it changes them. It has the forms of
+                `ph.volumes(shapes=)`, or is `"measure"` to run the map on each scan now.
 
-        Batches are planned by lengths before a map runs, so one that changes a document's length says
-        how many tokens it ``adds``: a number, or a function that gives them for an array of lengths.
-
-        A map that changes the shape of scans declares their ``shapes``: one for all, one for each, or
-        "measure" to have it run on each now.
-
-        >>> import packhorse as ph
-        >>> ph.from_dict({"x": [1, 2]}).map(lambda row: {"y": 10 * row["x"]})[1]
-        {'x': 2, 'y': 20}
+        Example:
+            >>> import packhorse as ph
+            >>> ph.from_dict({"x": [1, 2]}).map(lambda row: {"y": 10 * row["x"]})[1]
+            {'x': 2, 'y': 20}
         """
         source = self._mapped(function, batched, random, remove_columns, version, adds, column)
         return self._with(source=source if shapes is None else with_shapes(source, shapes))
@@ -120,13 +129,34 @@ class Dataset(
         images: Literal["jpeg"] | None = None,
         quality: int | None = None,
     ) -> Self:
-        """Run what is above once, in parallel where that is faster, and keep the rows in the cache.
+        """Run the pipeline so far once, and keep its rows in the cache on disk.
 
-        Images are kept as raw pixels. With ``images="jpeg"``, RGB and grey ones are kept as JPEG of a
-        ``quality`` (90) instead, which is for data beyond memory. Masks always stay lossless.
+        After code of your own, the result is kept between runs only if every map has a `version`
+        and any `from_dataset` a `fingerprint`. It is refused after random code, since it would fix
+        one draw for every epoch. A batched map before it gets 1,024 rows at a time, and may change
+        their number.
 
-        Whole scans are kept in the narrowest type that holds them. Slices and patches are then copied
-        straight from the cache, so they get a full shuffle and can be sampled.
+        A column must hold JSON values, bytes, dates, images, or arrays of one type. Tensors come
+        back as arrays, and tuples as lists. Whole scans are kept in the narrowest type that holds
+        them.
+
+        For images, it first says how much room it will take, and is refused if the disk has less.
+        It judges by up to 32 rows from all over the data, or after a map by the first rows. A
+        stream has no length, and so gets no estimate.
+
+        Args:
+            workers: How many workers make the rows. `"auto"` starts them where they are faster.
+            images: `"jpeg"` keeps RGB and grey images as JPEG, with colour at half the resolution,
+                instead of as raw pixels. Masks, columns with "mask" in their name, RGBA and
+                `mode="F"` stay lossless. Images that a store holds as JPEG already are copied as
+                they are.
+            quality: The quality of the JPEG, up to 100. The default is 90.
+
+        Example:
+            >>> import packhorse as ph
+            >>> data = ph.from_dict({"x": [1, 2]}).map(lambda row: {"x": -row["x"]})
+            >>> data.cache()["x"].tolist()
+            [-1, -2]
         """
         from packhorse.passes.scan_passes import cache_scans
         from packhorse.sources.stored import cache
@@ -306,13 +336,30 @@ class Dataset(
         images: Literal["jpeg"] | None = None,
         quality: int | None = None,
     ) -> Self:
-        """Write the rows, as iterating gives them, to a file or a store that ``ph.read(path)`` opens.
+        """Write the rows, as iterating gives them, to a file or a store, and return the saved data.
 
-        A path that ends in .parquet, .jsonl, .csv or .tsv is a file of that format, and any other is a
-        store, unless ``format`` says otherwise. One that holds just these rows is left as it is.
-        Returns the saved data. ``images`` and ``quality`` are as for ``cache``.
+        `ph.read(path)` gives the same values again, or else the save is refused with the name of
+        the column. The result appears whole or not at all. Saving the same rows again does nothing.
 
-        With ``format="megatron"``, the token ids alone go into ``path.bin`` and ``path.idx``.
+        Every rank may make the call. In a process group, the first to come writes, and the others
+        wait. Memory is bounded. For a file, the rows of a stream or of your own code are first kept
+        beside it, as a late row may widen a column's type, so they need that room on the disk for a
+        while.
+
+        Args:
+            path: A name that ends in `.parquet`, `.pq`, `.jsonl`, `.ndjson`, `.csv` or `.tsv` is
+                one file of that format. Text formats may also end in `.gz`, `.bz2`, `.xz` or
+                `.zst`. Any other path is the folder of a store.
+            format: Overrides the path's ending. `"megatron"` writes `path.bin` and `path.idx`, with
+                one sequence for each document. Its ids are uint16 where they and the vocabulary
+                fit, and else int32 or int64.
+            overwrite: Replace a file or a store that holds other rows. A file that the rows were
+                read from is never replaced, and neither is a folder with other files in it.
+            images: `"jpeg"` keeps a store's images as JPEG, as for `cache`.
+            quality: The quality of the JPEG, as for `cache`.
+
+        Example:
+            >>> ph.read("orders.csv").drop_missing().save("orders.parquet")  # doctest: +SKIP
         """
         from packhorse.sources.stored import save
 

@@ -30,22 +30,39 @@ def dicom_series(
     tags: str | Iterable[str] = (),
     secret: str = "",
 ) -> Dataset:
-    """A table with one row for each series of DICOM images below a folder, in any layout.
+    """List the series of DICOM images below a folder, in a table with one row for each.
 
-    Only headers are read. Choose rows by ``modality``, ``description``, ``shape``, ``spacing`` and the
-    other columns, and give the table to ``ph.volumes``, which opens its column ``image``. ``patient``,
-    ``study`` and ``series`` are pseudonyms that are the same in every run. ``status`` is "ok", or says
-    why a series can't be opened.
+    The folders may have any layout, and only headers are read. Choose rows, and give the table to
+    `ph.volumes`. It has these columns:
 
-    ``drop`` leaves out "localizers", "broken" series or both, and reports how many for each cause.
-    ``tags`` adds columns of text by DICOM's keywords, in clear, such as "PatientID" to join labels by.
-    With a ``secret``, nobody who lacks it can test which id a patient's pseudonym stands for.
+    - `patient`, `study` and `series` are pseudonyms, the same in every run and on every machine.
+      Without `PatientID`, a patient is known by name and date of birth, or else is "unknown".
+    - `date` is the study's date, as in `2021-03-09`, and `number` is the series' number.
+    - `modality`, `description`, `body_part` and `manufacturer` are text from the tags, with `*` in
+      place of the patient's names and numbers.
+    - `localizer` and `derived` are what `ImageType` says. A description such as "Scout", "Topogram"
+      or "Survey" also marks a localizer.
+    - `plane` is the nearest anatomical plane. `shape` and `slices` count voxels, and `spacing` is a
+      voxel's size in millimetres.
+    - `stacks` is the number of times or echoes.
+    - `status` is "ok", or says why the series can't be opened.
+    - `image` is the reference by which `ph.volumes` finds the series' files.
 
-    >>> import os, pydicom.examples
-    >>> files = os.path.dirname(pydicom.examples.get_path("ct"))
-    >>> series = dicom_series(os.path.join(files, "dicomdirtests", "98892001"), drop="localizers")
-    >>> series["modality"], series["plane"], series["status"]
-    (['CT'], ['axial'], ['ok'])
+    Args:
+        folder: The top of the export.
+        drop: Leave out `"localizers"`, `"broken"` series or both, and print how many for each
+            cause. Otherwise broken series stay in the table, with a warning.
+        tags: More columns of text, by DICOM's keywords, such as `"PatientID"` to join labels by.
+            They are not disguised.
+        secret: Text that goes into the pseudonyms of patients and studies. Without one, whoever can
+            guess an id can test it against a pseudonym.
+
+    Example:
+        >>> import os, pydicom.examples
+        >>> files = os.path.dirname(pydicom.examples.get_path("ct"))
+        >>> series = dicom_series(os.path.join(files, "dicomdirtests", "98892001"), drop="localizers")
+        >>> series["modality"], series["plane"], series["status"]
+        (['CT'], ['axial'], ['ok'])
     """
     dropped, asked = (
         checks.names(name, value) if value else []

@@ -36,24 +36,40 @@ class ExportOperators(SubsetOperators):
     """
 
     def to_arrow(self) -> "pa.Table":
-        """The rows as a table of Arrow. Token ids keep the narrow type in which they are stored.
+        """Return the rows, as iterating gives them, in a table of Arrow.
 
-        >>> import packhorse as ph
-        >>> ph.from_dict({"x": [1, 2, 3]}).skip(1).to_arrow().to_pydict()
-        {'x': [2, 3]}
+        Token ids and their `labels` keep the stored type, such as uint16. Class ids have their
+        names in the schema's metadata. Objects and lists from JSON become structs and lists if all
+        rows have one form, and else Arrow's JSON type. A decoded image is a struct of its mode,
+        size and pixels.
+
+        Example:
+            >>> import packhorse as ph
+            >>> ph.from_dict({"x": [1, 2, 3]}).skip(1).to_arrow().to_pydict()
+            {'x': [2, 3]}
         """
         from packhorse.formats.export.libraries import arrow_table
 
         return arrow_table(self._tables("to_arrow"), self._pipeline.source.info.about)
 
     def to_pandas(self) -> Any:
-        """The rows as a DataFrame. Call its ``.copy()`` before you change values in place."""
+        """Return the rows, as iterating gives them, in a DataFrame. It needs pandas.
+
+        It may share memory with the data, so call its `.copy()` before you change values in place.
+        Token ids and their `labels` are copied as int64. Classes stay ids, JSON values are Python
+        objects, and images are Pillow's.
+        """
         from packhorse.formats.export.libraries import data_frame
 
         return data_frame(self._tables("to_pandas"))
 
     def to_datasets(self) -> Any:
-        """The rows as a ``datasets.Dataset``, with a ``ClassLabel`` for each column of class ids."""
+        """Return the rows, as iterating gives them, in a `datasets.Dataset`. It needs `datasets`.
+
+        Token ids and their `labels` are int32, unless they are or need int64. Widening them makes a
+        copy. Class ids become a `ClassLabel`, and decoded images an `Image`. Objects and lists from
+        JSON become structs and lists if all rows have one form, and else `Json`.
+        """
         from packhorse.formats.export.libraries import hub_dataset
 
         pipeline = self._pipeline

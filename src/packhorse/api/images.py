@@ -48,20 +48,35 @@ class ImageOperators(ColumnOperators):
         per_box: Names = None,
         drawn_on: Literal["upright", "stored"] | None = None,
     ) -> Self:
-        """Decode a column of paths or bytes into upright Pillow images, whenever it is read.
+        """Decode a column of images into Pillow images, whenever a row is read.
 
-        ``size`` is a side, or a height and a width, that ``fit`` brings each image to, as in
-        ``resize``. Relative paths begin at ``root``, or else beside the file that holds them.
-        ``mode="P"`` reads masks of class ids. ``page`` chooses among the pages of a TIFF or the frames
-        of an animation, from 0.
+        Each is turned upright by its EXIF tag. A batch holds float32 from 0 to 1, B x C x H x W.
 
-        A DICOM file's greys go from its least value to its greatest. ``window`` gives the two values
-        instead, in real units, or is ``"file"`` for the window that the file has.
+        Args:
+            column: A column of paths, of files' bytes, or in the form that `datasets` saves.
+            size: A side, or `(height, width)`. A JPEG is then decoded at a half, a quarter or an
+                eighth of its size where that is enough.
+            mode: `"RGB"`, `"L"`, `"RGBA"`, or `"F"` for grey as floats, which keeps a depth of 16
+                bits. `"P"` reads masks of class ids, which a batch holds as int64, B x H x W.
+            fit: How an image is brought to `size`, as for `resize`. The default cuts out the
+                centre.
+            page: The page of a TIFF or the frame of an animation, from 0. Without it an animation
+                gives its first frame, and a TIFF of several pages is refused. A TIFF's previews are
+                not pages.
+            window: The values of a DICOM file that are black and white, in real units, such as
+                `(-160, 240)`. `"file"` takes the file's own window. By default they are the image's
+                least and greatest value.
+            root: The folder where relative paths begin. By default they begin beside the table.
+            boxes: A column with a list of boxes for each image. They then follow its crops and
+                resizes.
+            box_format: `"xyxy"`, `"xywh"` or `"cxcywh"` for pixels. With `"relative_"` before it,
+                the numbers are shares of the sides.
+            per_box: The columns that have a value for each box, such as its class.
+            drawn_on: Whether the boxes were drawn on the `"upright"` image or on the `"stored"`
+                one, where an EXIF tag makes those differ.
 
-        ``boxes`` names a column with a list of boxes for each image, which then follow it. Their
-        ``box_format`` is ``"xyxy"``, ``"xywh"`` or ``"cxcywh"``, with ``"relative_"`` before it for
-        shares of the sides. ``per_box`` names the columns with a value for each box. ``drawn_on`` says
-        whether they are of the upright image or the stored one, where an EXIF tag makes those differ.
+        Example:
+            >>> ph.read("labels.csv").images("file", size=(64, 48), mode="L")  # doctest: +SKIP
         """
         from packhorse.media.images import ImageDecoder
 
@@ -123,12 +138,26 @@ class ImageOperators(ColumnOperators):
         flip: bool = False,
         columns: Names = None,
     ) -> Self:
-        """Take another part of each image at each visit, and resize it to ``size``.
+        """Take a random part of each image, anew each time that it is read, and resize that part.
 
-        The part has a share ``scale`` of the area, and a ``ratio`` of width to height, drawn as by
-        torchvision's ``RandomResizedCrop``. With ``flip``, half of the images are mirrored. All of a
-        row's images and masks get the same crop, unless ``columns`` names some. Boxes follow
-        their image, and one that is cut away is dropped with its values.
+        Parts are drawn as by torchvision's `RandomResizedCrop`. They are the same on any number of
+        workers, and after a resume. All of a row's images and masks get the same crop, so they must
+        have one size. Boxes follow their image, and one that is cut away is dropped with its
+        values.
+
+        The crop is drawn from the file's header. A JPEG is then decoded at a half, a quarter or an
+        eighth of its size where that is enough. It is cropped, resized, flipped and converted
+        straight into the batch, on the worker threads.
+
+        Args:
+            size: The size of the result: a side, or `(height, width)`.
+            scale: The least and the greatest share of the image's area that the part has.
+            ratio: The least and the greatest ratio of the part's width to its height.
+            flip: Mirror half of the images.
+            columns: The columns to crop, if not all images and masks.
+
+        Example:
+            >>> ph.read("photos/").random_crop(224, flip=True)  # doctest: +SKIP
         """
         from packhorse.media.image_steps import RandomCrop
 
@@ -139,11 +168,23 @@ class ImageOperators(ColumnOperators):
     def resize(
         self, size: Size, *, fit: Fit = "crop", ignore: int = 0, columns: Names = None
     ) -> Self:
-        """Bring each image, with its masks, to ``size``: a side, or a height and a width.
+        """Bring each image to one size, with its masks and boxes.
 
-        ``fit="crop"`` takes the centre, ``"pad"`` adds black borders, and ``"stretch"`` changes the
-        shape. ``"keep"`` keeps the shape and all of the image, so that the shorter side is ``size``.
-        The borders of a mask get the id ``ignore``.
+        Images are resized bilinearly, with antialiasing, and masks by nearest neighbour. Each byte
+        is within 1 of what Pillow's `resize` gives for the same box. Where a JPEG is decoded at a
+        smaller scale, sharp edges differ by more: over a photo, the mean difference is mostly below
+        2 of 255, and up to 4.
+
+        Args:
+            size: A side, or `(height, width)`.
+            fit: `"crop"` takes the centre, `"pad"` adds black borders, and `"stretch"` changes the
+                shape. `"keep"` keeps the whole image and its shape, so that the shorter side is
+                `size`.
+            ignore: The class id that the borders of a mask get.
+            columns: The columns to resize, if not all images and masks.
+
+        Example:
+            >>> ph.read("photos/").resize(256, fit="keep").center_crop(224)  # doctest: +SKIP
         """
         from packhorse.media.image_steps import Resize
 
@@ -152,9 +193,12 @@ class ImageOperators(ColumnOperators):
         return self._derive(Resize(names, _shape(size), fit, border=_class_id(ignore), boxes=boxes))
 
     def center_crop(self, size: Size, *, ignore: int = 0, columns: Names = None) -> Self:
-        """Cut ``size`` pixels out of the centre of each image and its masks, without resizing.
+        """Cut out the centre of each image, with its masks and boxes. Nothing is resized.
 
-        A side that is too short gets black borders, which in a mask have the id ``ignore``.
+        Args:
+            size: A side, or `(height, width)`. An image that is smaller gets black borders.
+            ignore: The class id that the borders of a mask get.
+            columns: The columns to crop, if not all images and masks.
         """
         from packhorse.media.image_steps import CenterCrop
 
@@ -164,9 +208,18 @@ class ImageOperators(ColumnOperators):
     def normalize(
         self, mean: float | Sequence[float], std: float | Sequence[float], *, columns: Names = None
     ) -> Self:
-        """Scale images from 0 to 1, subtract ``mean`` and divide by ``std``, for each channel or all.
+        """Scale images from 0 to 1, subtract a mean, and divide by a standard deviation.
 
-        A row then holds float32, channels by height by width. Masks stay as they are.
+        A row then holds float32, C x H x W, so any crop or resize must come first. Transforms of
+        tensors, such as torchvision's `RandomErasing`, may follow. Masks stay as they are.
+
+        Args:
+            mean: One number for all channels or one for each, on the scale from 0 to 1.
+            std: The standard deviation, in the same form.
+            columns: The columns to normalize, if not all images.
+
+        Example:
+            >>> ph.read("photos/", size=224).normalize(0.5, 0.25)  # doctest: +SKIP
         """
         from packhorse.media.image_steps import Normalize
 

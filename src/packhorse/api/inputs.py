@@ -80,33 +80,92 @@ def read(
     revision: str | None = None,
     **format_options: Any,
 ) -> Dataset:
-    """Open a file, a folder, a pattern or a list of them; or a store that was saved.
+    """Open files as a Dataset, whose rows can be read in any order.
 
-    The format comes from the files' names unless ``format`` gives it. Text has the column ``text``
-    and one row a file, unless ``rows`` or ``separator`` cuts it finer. ``verify`` checks every byte
-    of a store, however large.
+    Most formats are converted into the cache once. Input of up to 32 MB is converted now. Larger
+    input is converted when its rows are first needed, so an error in it comes then. Bad input is
+    refused with its file and line.
 
-    A table's dialect, header and types are found unless the options from ``delimiter`` to ``sheet``
-    give them. Folders of images or sound have a ``label`` from each file's folder, numbered by
-    ``classes``, and take the options of ``Dataset.images`` or ``Dataset.audio``. If they hold a
-    ``metadata.jsonl``, ``.csv`` or ``.parquet``, that gives their rows and columns instead. With
-    ``"file"`` among the ``columns``, each row has its file's name.
+    Args:
+        paths: A file, a folder, a pattern, a list of those, a URL, or a saved store. A dict such as
+            `{"image": "images/", "mask": "masks/"}` pairs media files by their names.
+        format: The format, where the files' names don't tell it. In a folder, it also chooses among
+            the files.
+        columns: The columns to read, in that order. For folders of images or sound, `"file"` adds
+            each file's path below the folder.
+        rows: What a row is. For text: `"file"` (the default), `"line"`, or `"paragraph"`, which
+            ends at a blank line. For Megatron: `"document"` (the default) or `"sequence"`.
+        separator: For text, what stands between documents, such as `"<|endoftext|>"`. It is left
+            out, and the spaces around it stay.
+        blank_lines: With `rows="line"`, `"keep"` makes rows of blank lines, so that the lines of
+            two files stay side by side. `"drop"` leaves them out.
+        encoding: The encoding of text and CSV files that have no byte-order mark. The default is
+            UTF-8.
+        line_ends: `"unify"` turns CRLF and CR into LF. `"keep"` leaves them.
+        max_row_bytes: The largest row of text, JSON, CSV or a tar that is accepted.
+        verify: Check every byte of a store, however large it is.
+        delimiter: The character between a table's values. By default it is found from the first
+            rows.
+        quote: The character around a table's values, or None if quotes are ordinary text.
+            Tab-separated text is read without quoting if its first rows need that.
+        header: How many lines are above a table's header, or `[0, 1]` for a header of two rows. For
+            a file without one, pass False or None, or a list of names. A list also names the fields
+            of a CoNLL file.
+        types: `"int"`, `"float"`, `"bool"` or `"string"`, for all columns of a table or as
+            `{column: type}`. A cell that does not fit is an error.
+        missing: What marks a missing value, in columns of text too: a list, or `{column: list}`. It
+            replaces the usual markers.
+        decimal: A table's decimal mark, `"."` or `","`. The other one then marks thousands.
+        extra_rows: `"drop"` leaves out a table's rows of totals, units and notes. `"keep"` takes
+            them for data. By default they are refused.
+        sheet: A sheet's name, or its number from 0. It is needed if several sheets hold tables.
+        classes: The names of the classes of folders, COCO or YOLO, in the order of their ids. Pass
+            `train.classes` to give another split the same ids.
+        size: The size of images, as for `Dataset.images`.
+        mode: The mode of images, as for `Dataset.images`. It leaves the masks of `labels` alone.
+        fit: How images are brought to `size`, as for `Dataset.resize`.
+        page: The page of a TIFF or the frame of an animation, as for `Dataset.images`.
+        labels: For a dict of folders, the columns that hold masks of class ids.
+        ignore: The id of the borders that `size` with `fit="pad"` adds to masks. The default is 0.
+        unpaired: For a dict of folders, `"drop"` leaves out the files that have no partner, and
+            counts them in `counts`.
+        drawn_on: Whether masks and boxes were drawn on the `"upright"` image or on the `"stored"`
+            one, where an EXIF tag makes those differ.
+        root: The folder of COCO's images, or what replaces the `path` in YOLO's YAML file.
+        crowds: `"keep"` keeps COCO's boxes of crowds, and adds the column `iscrowd`.
+        long_lines: What YOLO's lines hold that have more than a box: `"polygon"` or `"pose"`.
+        rate: The sample rate to which sound is resampled, as for `Dataset.audio`.
+        mono: Whether the channels of sound are averaged.
+        offset: The column with the start of each row's segment of sound, as for `Dataset.audio`.
+        duration: The column with the length of each segment.
+        end: The column with the end of each segment.
+        dtype: The type of the ids in a `.bin` file that has no header, such as nanoGPT's.
+        eos: The id that marks the documents in `.bin` files, and that pads batches. Without it a
+            row is a whole file, which is all that `windows` needs.
+        eos_at: Whether `eos` stands at the `"start"` or the `"end"` of a document. The default is
+            the start for files that have a header or begin with that id, and else the end.
+        cache: False reads Parquet in place. True copies the files of Megatron, nanoGPT, llm.c,
+            `save_to_disk`, MDS and WebDataset into the cache, instead of reading them in place.
+        max_block_bytes: The largest block that is accepted, once decoded: a row group of Parquet in
+            place, a shard of MDS, or a block of a store at a URL.
+        storage_options: fsspec's options for a URL, or a function that returns them. The function
+            is called again when a request is refused, so it can renew a token.
+        retries: How often a request is tried again if it stalls, is cut short or gets a server
+            error. The wait doubles from a quarter of a second, and any `Retry-After` is added.
+        timeout: The seconds after which a request that gets nothing has stalled. A slow, steady
+            transfer is no stall, except on `gs://`, where this limits a whole request of up to 8
+            MB.
+        disk_cache: How many fetched bytes to keep in the cache folder, for all the processes of a
+            machine. Only its own files are removed, the longest unused first.
+        split: The split of a folder, a saved DatasetDict or a dataset on the Hub. Data with several
+            splits needs it. `"all"` reads all the files of a folder as one dataset.
+        config: The config of a dataset on the Hub.
+        revision: The branch, tag or commit of a dataset on the Hub.
+        **format_options: Further options of one format, such as `window` for DICOM images.
 
-    A dict such as ``{"image": "images/", "mask": "masks/"}`` pairs files by their names. ``labels``
-    are its columns of masks, whose padded borders get the id ``ignore``. A file with no partner is
-    refused, unless ``unpaired="drop"``. Where EXIF turns an image, ``drawn_on`` says which form of it
-    the mask or the boxes are for.
-
-    ``format="coco"`` and ``"yolo"`` give each ``image`` with its ``boxes`` and their ``labels``. The
-    images are found at ``root``, if not in the usual places. COCO's ``crowds`` are dropped unless they
-    are kept, and ``long_lines`` says what YOLO's lines hold that have more than a box.
-
-    The files of Megatron, nanoGPT, llm.c, ``save_to_disk``, MDS and WebDataset are read in place,
-    unless ``cache=True``; with ``cache=False``, Parquet is too. A ``.bin`` with no header needs its
-    ``dtype``. The token ``eos`` marks its documents, at their start or their end as ``eos_at`` says.
-
-    The options from ``storage_options`` to ``disk_cache`` are for URLs, and the last two for datasets
-    on the Hub. Data that holds several splits, such as ``train.csv`` and ``test.csv``, needs ``split``.
+    Example:
+        >>> orders = read("orders.csv", types={"zip": "string"})  # doctest: +SKIP
+        >>> lines = read("corpus/**/*.txt", rows="line")  # doctest: +SKIP
     """
     arguments = dict(locals())
     from packhorse.api.paired import read_paired
@@ -276,12 +335,19 @@ def _with_class_ids(source: Source, classes: Any) -> Source:
 
 
 def from_dict(columns: Any) -> Dataset:
-    """A dict of arrays, tensors or lists; or a table of pandas, Polars, Arrow or ``datasets``.
+    """Make a Dataset of columns that are in memory.
 
-    Arrays and tensors are not copied, and keep their type.
+    Arrays and tensors keep their type and are not copied. Nor are a table's columns that are in one
+    piece. Do not change them while they are in use. Columns in many pieces are joined, in the cache
+    if they have over 256 MB.
 
-    >>> from_dict({"x": [0.5, 1.5], "name": ["a", "b"]})[1]
-    {'x': 1.5, 'name': 'b'}
+    Args:
+        columns: A dict of arrays, tensors or lists; or a table of pandas, Polars, Arrow or
+            `datasets`.
+
+    Example:
+        >>> from_dict({"x": [0.5, 1.5], "name": ["a", "b"]})[1]
+        {'x': 1.5, 'name': 'b'}
     """
     from packhorse.sources.memory import from_columns
 
@@ -289,13 +355,19 @@ def from_dict(columns: Any) -> Dataset:
 
 
 def from_dataset(dataset: Any, *, fingerprint: str | int | None = None) -> Dataset:
-    """A dataset of anything with ``__len__`` and ``__getitem__``, such as a torch Dataset.
+    """Make a Dataset of anything with `__len__` and `__getitem__`, such as a torch Dataset.
 
-    Rows may be dicts, tuples, dataclasses or arrays. ``fingerprint`` names this version of the data:
-    a state of another is refused, and what is cached from it is kept between runs.
+    Rows may be dicts, tuples, dataclasses or arrays, nested in any way, and a batch has the same
+    form. `__getitems__` is used where there is one.
 
-    >>> from_dataset([(1, "a"), (2, "b")])[1]
-    (2, 'b')
+    Args:
+        dataset: Your dataset.
+        fingerprint: A name for this version of the data. A loader state of another version is then
+            refused, and what is cached from the data is kept between runs.
+
+    Example:
+        >>> from_dataset([(1, "a"), (2, "b")])[1]
+        (2, 'b')
     """
     from packhorse.sources.user import UserRows
 

@@ -42,24 +42,31 @@ class JoinOperators(SubsetOperators):
         missing: Literal["error", "drop", "keep"] = "error",
         repeated: Literal["error", "first", "last"] = "error",
     ) -> Self:
-        """The same rows in the same order, each with the columns of the table's row that has its key.
+        """Give each row the columns of the row in a table that has the same key.
 
-        ``table`` is a Dataset, a path, or anything that ``ph.from_dict`` takes. ``on`` names one key
-        column or several, or is a dict from this data's names to the table's. ``columns`` chooses
-        among the table's other columns, and as ``{"old": "new"}`` renames them.
+        The rows keep their order and their origins, and many may have one key. Only the keys are
+        read, so no image is decoded. Loader states and caches know the joined values.
 
-        A column of images, sound or scans stands for its paths, and one of class ids for its names.
-        ``match`` compares the first key column as files: by as much of the "path" as both have, by the
-        "name", or by the "stem" without its ending. The number 7 matches "7", and with
-        ``ignore_zeros`` also "007".
+        Args:
+            table: A Dataset, a path, a dict of columns, or a table of pandas, Polars or Arrow.
+            on: The key column, a list of them, or a dict from this data's names to the table's.
+            columns: The table's columns to add, or `{"old": "new"}` to rename them too. A name that
+                the data has already is an error.
+            match: How the first key column is compared. For files, `"path"` compares as many
+                folders as both sides have, and `"name"` the file's name. `"stem"` compares the name
+                without an ending such as `.jpg` or `.nii.gz`. Two files that would share a key are
+                an error.
+            ignore_zeros: Take `007` and `7` for one key.
+            missing: What becomes of a row whose key is empty or is not in the table: `"error"`,
+                `"drop"`, or `"keep"` to give it None.
+            repeated: What becomes of a key that the table has twice: `"error"`, or the `"first"` or
+                the `"last"` row counts.
 
-        A row whose key the table lacks is an error, unless ``missing`` is "drop", or "keep" to give it
-        None. So is a key that the table has twice, unless ``repeated`` is "first" or "last".
-
-        >>> import packhorse as ph
-        >>> files = ph.from_dict({"file": ["b.png", "a.png"]})
-        >>> files.join({"id": ["a", "b"], "age": [30, 41]}, on={"file": "id"}, match="stem")[0]
-        {'file': 'b.png', 'age': 41}
+        Example:
+            >>> import packhorse as ph
+            >>> files = ph.from_dict({"file": ["b.png", "a.png"]})
+            >>> files.join({"id": ["a", "b"], "age": [30, 41]}, on={"file": "id"}, match="stem")[0]
+            {'file': 'b.png', 'age': 41}
         """
         self._check_place("join(table, on)")
         checks.one_of("match", match, MATCHES)
@@ -87,15 +94,22 @@ class JoinOperators(SubsetOperators):
         return self._beside(WithGaps(more, rows))
 
     def add_column(self, name: str, values: Any) -> Self:
-        """The same rows with one more column, whose values are in the order that the rows show.
+        """Add a column, with one value for each row in the order that the rows show.
 
-        ``values`` is a list, an array, a tensor, or a column of pandas or Arrow. After a shuffle, the
-        order is that of epoch 0, and each value stays with its row in later epochs. A pandas Series
-        whose index may stand for other rows is refused.
+        After a shuffle, that is the order of epoch 0. Each value stays with its row in later
+        epochs.
 
-        >>> import packhorse as ph
-        >>> ph.from_dict({"x": [1, 2]}).add_column("name", ["a", "b"])[1]
-        {'x': 2, 'name': 'b'}
+        A pandas Series is refused if its index is not 0, 1, 2 and so on, or if the rows have been
+        shuffled or sorted. If its order is right, pass `series.to_numpy()`.
+
+        Args:
+            name: The new column's name.
+            values: A list, an array, a tensor, or a column of pandas or Arrow, as long as the data.
+
+        Example:
+            >>> import packhorse as ph
+            >>> ph.from_dict({"x": [1, 2]}).add_column("name", ["a", "b"])[1]
+            {'x': 2, 'name': 'b'}
         """
         self._check_place("add_column(name, values)", after_sample=False)
         self._check_new(checks.names("name", [name]), "Leave it out first, with .remove_columns().")
@@ -119,15 +133,20 @@ class JoinOperators(SubsetOperators):
         descending: bool | Iterable[bool] = False,
         format: str | None = None,
     ) -> Self:
-        """The rows in the order of one column or several. Equal rows keep their order.
+        """Put the rows in the order of one column or several. It can't follow `shuffle`.
 
-        Numbers go by size, text by code point, and missing values come last. ``descending`` is for
-        all columns, or has a value for each. Text that spells dates goes by time, and ``format`` is
-        as for ``split``.
+        Numbers go by size, and text by code point. Text that spells dates goes by time. Equal rows
+        keep their order, and missing values come last.
 
-        >>> import packhorse as ph
-        >>> ph.from_dict({"day": ["13/1/2021", "2/2/2020"]}).sort("day")["day"]
-        ['2/2/2020', '13/1/2021']
+        Args:
+            by: The column or columns.
+            descending: One bool for all columns, or one for each.
+            format: How dates are spelled, as for `split`.
+
+        Example:
+            >>> import packhorse as ph
+            >>> ph.from_dict({"day": ["13/1/2021", "2/2/2020"]}).sort("day")["day"]
+            ['2/2/2020', '13/1/2021']
         """
         self._check_place("sort(by)", after_sample=False)
         if self._pipeline.order.shuffled:

@@ -83,18 +83,35 @@ class OrderOperators(Chain, View):
         replace: bool = True,
         seed: int = 0,
     ) -> Self:
-        """Draw ``size`` rows an epoch: by ``weights``, or so that the classes of ``balance`` are even.
+        """Draw the rows of each epoch at random, by weight or by class. It replaces `shuffle`.
 
-        Each is a column, or one value a row. ``size`` is the number of rows by default; with
-        ``replace=False``, all that can be drawn, or for ``balance`` the smallest class from each.
+        The draws are the same on any number of ranks and workers, and resume exactly. They are
+        exact for any number of rows, and take 16 bytes a row. A later `map` or `filter` applies to
+        the rows that are drawn from. `split`, `take` and `windows` must come before.
 
-        With ``per_class=(P, K)``, every batch has P distinct classes and K rows of each, as metric
-        learning needs. Follow it with ``.batch(P * K)``. ``balance`` is then by default the column of
-        class ids, or else "label".
+        Args:
+            balance: A column of classes, or one class for each row. Each row gets the weight 1 /
+                the size of its class. For classes of 177 and 23 rows, a row's chance is 0.00282 or
+                0.02174, and 200 draws hold 99 distinct rows on average.
+            weights: A column, or one number for each row, in any scale. A row of weight 0 is never
+                drawn.
+            per_class: `(P, K)` gives every batch P distinct classes with K rows each. Follow it
+                with `.batch(P * K)`. By default, `balance` is then the column of class ids, or else
+                "label". Within an epoch, every class comes once before any comes again, and so does
+                every row of a class. Each epoch begins that afresh. So does a longer one, after a
+                million draws or as many as there are rows.
+            size: The number of draws in an epoch. The default is the number of rows, which
+                `per_class` rounds up to whole batches.
+            replace: With False, no row comes twice in an epoch. With `weights`, heavy rows then
+                tend to come first, and the default size is all that can be drawn. With `balance`,
+                the classes are as even as their sizes allow, and the default is the smallest
+                class's size from each.
+            seed: Chooses the draws, together with the epoch.
 
-        >>> import packhorse as ph
-        >>> ph.from_dict({"y": ["a", "a", "b"]}).sample(balance="y").probabilities.tolist()
-        [0.25, 0.25, 0.5]
+        Example:
+            >>> import packhorse as ph
+            >>> ph.from_dict({"y": ["a", "a", "b"]}).sample(balance="y").probabilities.tolist()
+            [0.25, 0.25, 0.5]
         """
         self._check_place("sample(...)", after_windows=True)
         pipeline = self._pipeline

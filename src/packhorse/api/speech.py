@@ -46,22 +46,32 @@ class SpeechOperators(ColumnOperators):
         unknown: Literal["error", "remove", "unk", "drop"] = "error",
         overflow: Literal["error", "drop"] = "error",
     ) -> Self:
-        """Replace decoded sound with what Whisper or wav2vec2 takes, and add its ``labels``.
+        """Replace decoded sound with what Whisper or wav2vec2 takes, and add its `labels`.
 
-        ``model`` is a Hub name, a folder, or a processor of Transformers. ``text`` names the column
-        of transcripts, or is None for no labels. ``column`` names the sound, if there are several.
-        Rows keep their other columns, and batches leave them out, so ``model(**batch)`` works.
+        The values are those of the model's processor on each clip, followed by its `pad`. Rows keep
+        their other columns, and batches leave them out, so `model(**batch)` works. Nothing is ever
+        truncated.
 
-        Whisper's labels begin with a ``language``, or each row's in ``language_column``, and a
-        ``task``. For CTC, ``case`` brings the transcripts to the vocabulary's, and ``unknown`` says
-        what becomes of a character that it lacks: an error, removal, the unknown token, or a
-        dropped row.
+        Args:
+            model: A Hub name, a folder, or a processor of Transformers. Its feature extractor must
+                be Whisper's or wav2vec2's, which HuBERT, WavLM and MMS share.
+            text: The column of transcripts, or None for batches without labels.
+            column: The column of sound, if there are several.
+            language: Whisper's language for all rows. A multilingual Whisper needs this or
+                `language_column`.
+            language_column: The column that has each row's language.
+            task: Whisper's task: `"transcribe"` (the default) or `"translate"`.
+            case: `"upper"` or `"lower"` brings transcripts to the case of a CTC vocabulary.
+            unknown: What becomes of characters that a CTC vocabulary lacks. `"remove"` takes them
+                out, `"unk"` learns them as the unknown token, and `"drop"` leaves out their rows. A
+                warning counts them, except in a stream.
+            overflow: What becomes of a row with more sound or more labels than Whisper has room
+                for, or more labels than CTC has frames. `"drop"` leaves it out, and a warning
+                counts such rows.
 
-        ``overflow`` says what becomes of a row that the model can't take: more sound or more labels
-        than Whisper has room for, or more labels than CTC has frames. Nothing is ever truncated.
-
-        >>> clips = ph.read("train.jsonl").audio("audio_filepath", rate=16_000)  # doctest: +SKIP
-        >>> clips.speech("openai/whisper-tiny", language="en").batch(8)  # doctest: +SKIP
+        Example:
+            >>> clips = ph.read("train.jsonl").audio("audio_filepath", rate=16_000)  # doctest: +SKIP
+            >>> clips.speech("openai/whisper-tiny", language="en").batch(8)  # doctest: +SKIP
         """
         from packhorse.api import speech_models
         from packhorse.api.speech_inputs import SpeechInputs
@@ -136,19 +146,25 @@ class SpeechOperators(ColumnOperators):
         keep: str | Iterable[str] = (),
         column: str | None = None,
     ) -> Self:
-        """Cut each recording into rows of so many ``seconds``, each of which is decoded alone.
+        """Cut each recording into rows of equal length, each of which is decoded alone.
 
-        A window has the last ``overlap`` seconds of the one before. With ``tail="keep"`` a recording's
-        last window may be short; ``"shift"`` moves it back until it is full, and ``"drop"`` leaves it
-        out. ``column`` names the sound, if there are several.
+        A row has the sound, the name of its `recording`, and its `start` there in seconds. Splits
+        keep a recording's windows together. It must come straight after the decoding, before any
+        `map` or `cache`. Streams don't have it.
 
-        A row has the sound, the name of its ``recording``, and its ``start`` there in seconds. It has
-        only the other columns that ``keep`` names, since a recording's transcript is not that of a
-        window. Splits keep a recording's windows together.
+        Args:
+            seconds: The length of a window.
+            overlap: The seconds that a window shares with the one before.
+            tail: With `"keep"`, a recording's last window may be short. `"shift"` moves it back
+                until it is full, and `"drop"` leaves it out.
+            keep: Other columns to copy to each window, such as a speaker or a class. The rest are
+                left out, since a recording's transcript is not that of a window.
+            column: The column of sound, if there are several.
 
-        >>> talks = ph.read("talks/", rate=16_000)  # doctest: +SKIP
-        >>> talks.audio_windows(30, overlap=5)[1]["start"]  # doctest: +SKIP
-        25.0
+        Example:
+            >>> talks = ph.read("talks/", rate=16_000)  # doctest: +SKIP
+            >>> talks.audio_windows(30, overlap=5)[1]["start"]  # doctest: +SKIP
+            25.0
         """
         from packhorse.media import sound_windows
         from packhorse.media.audio import AudioDecoder

@@ -31,13 +31,21 @@ class SubsetOperators(Chain, View):
     def filter(
         self, function: Callable[[Any], Any], *, batched: bool = False, workers: Workers = "auto"
     ) -> Self:
-        """The rows for which a function is true. It makes one pass now, and keeps an index.
+        """Keep the rows for which a function is true.
 
-        With ``batched``, it takes a dict of columns and returns one bool a row.
+        It makes one pass now, with progress, and keeps an index of the rows. It is refused after
+        random code, since it would fix one draw for every epoch.
 
-        >>> import packhorse as ph
-        >>> len(ph.from_dict({"x": range(10)}).filter(lambda row: row["x"] % 2))
-        5
+        Args:
+            function: Takes a row, and returns whether to keep it.
+            batched: The function takes a dict of columns instead, and returns one bool for each
+                row.
+            workers: How many workers run it. `"auto"` starts them where they are faster.
+
+        Example:
+            >>> import packhorse as ph
+            >>> len(ph.from_dict({"x": range(10)}).filter(lambda row: row["x"] % 2))
+            5
         """
         self._check_place("filter(function)", after_windows=True)
         source, call = self._pipeline.source, Call(function, self._stage(function), bool(batched))
@@ -46,11 +54,15 @@ class SubsetOperators(Chain, View):
         )
 
     def drop_missing(self, columns: str | Iterable[str] | None = None) -> Self:
-        """The rows that have no missing value in the given columns, or in any.
+        """Leave out the rows that have a missing value. Empty text counts as missing.
 
-        >>> import packhorse as ph
-        >>> len(ph.from_dict({"x": [1.5, None, 2.5]}).drop_missing())
-        2
+        Args:
+            columns: The columns to look at. The default is all.
+
+        Example:
+            >>> import packhorse as ph
+            >>> len(ph.from_dict({"x": [1.5, None, 2.5]}).drop_missing())
+            2
         """
         self._check_place("drop_missing(columns)")
         source = self._pipeline.source
@@ -66,14 +78,17 @@ class SubsetOperators(Chain, View):
         return self._with(source=Selected(source, rows), order=order)
 
     def select(self, indices: Iterable[int] | Iterable[bool]) -> Self:
-        """The rows with the given numbers, in that order, or those for which a mask is true.
+        """Keep some rows, by their numbers or by a mask. After a shuffle, both go by epoch 0.
 
-        A mask has one bool for each row. After a shuffle, both go by the order of epoch 0.
+        Args:
+            indices: The numbers of the rows, in the order that they will have; or one bool for each
+                row.
 
-        >>> import packhorse as ph
-        >>> data = ph.from_dict({"x": [5, 1, 7]})
-        >>> data.select(data["x"] > 4)["x"].tolist()
-        [5, 7]
+        Example:
+            >>> import packhorse as ph
+            >>> data = ph.from_dict({"x": [5, 1, 7]})
+            >>> data.select(data["x"] > 4)["x"].tolist()
+            [5, 7]
         """
         self._check_place("select(indices)", after_windows=True, after_sample=False)
         if isinstance(indices, range):
@@ -84,15 +99,23 @@ class SubsetOperators(Chain, View):
         return self._check_leaks("select()", self._subset(self._positions(indices)))
 
     def take(self, n: int) -> Self:
-        """The first ``n`` rows, or all if there are fewer. After a shuffle, of epoch 0."""
+        """Keep the first rows. After a shuffle, they are the first of epoch 0.
+
+        Args:
+            n: How many. If there are fewer, all are kept.
+        """
         self._check_place("take(n)", after_windows=True, after_sample=False)
         rows = range(len(self))[: checks.whole("n", n, least=0)]
         return self._check_leaks("take()", self._subset(rows))
 
     def skip(self, n: int) -> Self:
-        """All rows but the first ``n``: exactly those that ``take(n)`` leaves.
+        """Leave out the first rows, and keep exactly those that `take(n)` leaves.
 
-        It is refused where the two would share the tokens of windows, or the slices of a scan.
+        It is refused where the two parts would share the tokens of windows, or the slices of a
+        scan.
+
+        Args:
+            n: How many to leave out.
         """
         self._check_place("skip(n)", after_windows=True, after_sample=False)
         rows, n = range(len(self)), checks.whole("n", n, least=0)
@@ -118,21 +141,37 @@ class SubsetOperators(Chain, View):
         order: Keys = None,
         format: str | None = None,
     ) -> dict[str, Self]:
-        """Disjoint parts that together hold every row, each in the order that the rows had.
+        """Divide the rows into a dict of disjoint parts that together hold every row.
 
-        ``stratify`` shares out each class alike, and ``group`` keeps rows with one key together. Each
-        is a column, or one value a row. With ``stable``, a row's part depends only on its group, or
-        else on its own values, so adding data moves no row. Slices and patches are grouped by scan,
-        unless ``group`` is given.
+        The result depends only on the data and the seed. Rows keep their order within a part. A
+        split takes 8 bytes a row.
 
-        With ``order``, a column of times or numbers, the first part has the earliest rows and the last
-        the latest. Equal times stay in one part. Text is read as dates, by a ``format`` such as
-        "%d/%m/%Y" if the rows don't show which is the day.
+        Args:
+            shares: By each part's name, fractions that add up to 1, or numbers of rows that add up
+                to all. A part that would be empty is an error.
+            seed: Chooses the split.
+            stratify: A column of classes, or one class for each row. Each class is shared out
+                within one row of its due, and the largest part gets every class.
+            group: A column of keys, or one key for each row. Rows with one key, such as a patient,
+                stay together. The shares are still of rows, and are met as closely as the groups
+                allow; with `stratify`, so are those of each class. By default, slices and patches
+                are grouped by their scan.
+            stable: Make a row's part depend only on its group, so that adding data moves no old
+                row. Without `group` it depends on the row's values, or on a media file's path, and
+                equal rows stay together. The shares hold only on average, so it can't be
+                stratified.
+            order: A column of times or numbers, or one for each row. The first part gets the
+                earliest rows, and the last part the latest. Equal times stay in one part.
+                `stratify` and `stable` are then refused, `seed` has no effect, and a `group` that
+                would lie in two parts is an error.
+            format: How the times of `order` are spelled, in the codes of `strptime`, such as
+                `"%d/%m/%Y"`.
 
-        >>> import packhorse as ph
-        >>> parts = ph.from_dict({"x": range(200)}).split({"train": 0.7, "val": 0.15, "test": 0.15})
-        >>> {name: len(part) for name, part in parts.items()}
-        {'train': 140, 'val': 30, 'test': 30}
+        Example:
+            >>> import packhorse as ph
+            >>> parts = ph.from_dict({"x": range(200)}).split({"train": 0.7, "val": 0.15, "test": 0.15})
+            >>> {name: len(part) for name, part in parts.items()}
+            {'train': 140, 'val': 30, 'test': 30}
         """
         self._check_place("split(shares)", after_windows=True, after_sample=False)
         wanted = splits.fractions_of(shares, len(self))
@@ -161,11 +200,21 @@ class SubsetOperators(Chain, View):
         group: Keys = None,
         stable: bool = False,
     ) -> list[dict[str, Self]]:
-        """``k`` splits into "train" and "val", with every row in one "val". See ``split``.
+        """Make splits for cross-validation, as a list of dicts with `"train"` and `"val"`.
 
-        >>> import packhorse as ph
-        >>> [len(fold["val"]) for fold in ph.from_dict({"x": range(10)}).folds(3)]
-        [4, 3, 3]
+        Every row is in exactly one `"val"`.
+
+        Args:
+            k: The number of folds.
+            seed: Chooses the folds.
+            stratify: The classes to share out evenly, as for `split`.
+            group: The keys of rows that must stay together, as for `split`.
+            stable: Keep old rows in their folds when data is added, as for `split`.
+
+        Example:
+            >>> import packhorse as ph
+            >>> [len(fold["val"]) for fold in ph.from_dict({"x": range(10)}).folds(3)]
+            [4, 3, 3]
         """
         self._check_place("folds(k)", after_windows=True, after_sample=False)
         k = checks.whole("k", k, least=2, most=max(2, len(self)))

@@ -52,18 +52,38 @@ class VolumeOperators(Chain):
         with_volume: bool = False,
         geometry: bool = False,
     ) -> Self:
-        """A row for each slice across an axis, with ``volume``, ``slice`` and the scan's columns.
+        """Cut scans into one row for each slice, with `volume`, `slice` and the scan's columns.
 
-        ``indices`` chooses slices: a dict of lists by id, or a column of lists. ``only_labelled`` keeps
-        those with a label above 0, in any column of labels or in the one named. ``context`` adds so
-        many neighbours on each side, as channels. ``fit`` brings slices to one ``size``, and pads with
-        ``fill``. ``with_volume`` lets later maps see the whole scan, as ``row["scan"]``. ``geometry``
-        adds ``spacing`` and ``affine``.
+        Height and width are the other two axes, in order. With `fourth="time"` there is a row for
+        each time and slice, and a column `time`.
 
-        >>> import numpy as np, packhorse as ph
-        >>> slices = ph.volumes([np.ones((4, 5, 3))], load=np.asarray).slices(context=1)
-        >>> len(slices), slices[2]["image"].shape, int(slices[2]["slice"])
-        (3, (3, 4, 5), 2)
+        Args:
+            axis: The axis to cut across: a number, or `"axial"`, `"coronal"` or `"sagittal"`, which
+                each scan resolves by its own affine.
+            indices: Only these slices, in this order unless they are shuffled. It is a dict of
+                lists by id, a column of lists, or a list for each scan. A scan that a dict lacks
+                gives no slices.
+            only_labelled: Keep only the slices with a label above 0, in any column of labels or in
+                the one named. The masks are read once for this, and the answer is kept in the
+                cache.
+            context: Add so many neighbours on each side, so that each channel becomes `2 * context
+                + 1`. The outermost slice is repeated. Labels stay those of the middle.
+            size: A side, or `(height, width)`. With only `fit`, it is that of the largest slice, or
+                for a crop the smallest. Without either, scans of different sizes can't share a
+                batch.
+            fit: `"pad"` (the default) and `"crop"` keep the centre, and a crop also pads what is
+                smaller. `"resize"` is bilinear for images, and by nearest neighbour for labels.
+            fill: The value that pads images. A dict by column also sets it for labels, as in
+                `{"mask": -100}`.
+            with_volume: Give later maps `row["scan"]`, a read-only dict of the whole scan's arrays.
+                It never reaches a batch. Images are then held as float32.
+            geometry: Add the scan's `spacing` and `affine`, as they were before any `fit`.
+
+        Example:
+            >>> import numpy as np, packhorse as ph
+            >>> slices = ph.volumes([np.ones((4, 5, 3))], load=np.asarray).slices(context=1)
+            >>> len(slices), slices[2]["image"].shape, int(slices[2]["slice"])
+            (3, (3, 4, 5), 2)
         """
         from packhorse.passes.scan_passes import measure_scans
         from packhorse.scans.geometry import PLANES
@@ -114,17 +134,31 @@ class VolumeOperators(Chain):
         with_volume: bool = False,
         geometry: bool = False,
     ) -> Self:
-        """A row for each box of ``size`` voxels, with ``volume``, ``corner`` and the scan's columns.
+        """Cut scans into one row for each 3D patch, with `volume`, `corner` and the scan's columns.
 
-        They cover each scan, ``stride`` apart. With ``count``, each scan instead gives so many at
-        random places, new in each epoch, of which the share ``foreground`` is centred on a voxel
-        with a label above 0: in the column ``label``, or in any. A class of the scan is drawn first
-        and then one of its voxels, so small structures are seen as often as large ones. The rest is
-        as for ``slices``.
+        By default the patches form a grid that covers each scan, with the last one moved back to
+        the edge. With `count`, they lie at random places, which change with the epoch, the
+        shuffle's seed and `seed`.
 
-        >>> import numpy as np, packhorse as ph
-        >>> ph.volumes([np.ones((4, 5, 2))], load=np.asarray).patches((4, 3, 2))["corner"].tolist()
-        [[0, 0, 0], [0, 2, 0]]
+        Args:
+            size: A patch's voxels along each axis: one number, or three.
+            stride: The distance between the patches of a grid. The default is `size`.
+            count: How many random patches each scan gives in an epoch.
+            foreground: The share of random patches that is centred on a voxel with a label above 0,
+                as far as the edges allow. A class is drawn first and then one of its voxels, so a
+                small lesion is seen as often as a large organ. A scan without labels gives uniform
+                patches.
+            label: The column of labels that `foreground` goes by. By default it is any.
+            seed: A further seed for the random places.
+            fit: `"pad"` accepts scans that are smaller than a patch.
+            fill: The value that pads, as for `slices`.
+            with_volume: Give later maps the whole scan, as for `slices`.
+            geometry: Add the scan's `spacing` and `affine`.
+
+        Example:
+            >>> import numpy as np, packhorse as ph
+            >>> ph.volumes([np.ones((4, 5, 2))], load=np.asarray).patches((4, 3, 2))["corner"].tolist()
+            [[0, 0, 0], [0, 2, 0]]
         """
         from packhorse.scans.patches import Patches, RandomPatches
         from packhorse.scans.pieces import PieceOptions

@@ -44,32 +44,56 @@ def volumes(
     shapes: Any = None,
     fingerprint: str | int | None = None,
 ) -> Dataset:
-    """A dataset with one row a scan: NIfTI, a folder of DICOM, NRRD, MHA or ``.npy``.
+    """Open 3D scans as a Dataset with one row for each: NIfTI, DICOM, NRRD, MHA or `.npy`.
 
-    ``paths`` is a list, a pattern or a folder; a dict of such by column; or a table with columns of
-    paths, which ``images`` names if their endings don't show it. ``labels`` are the columns of masks.
-    ``channels`` stacks columns into ``image``, as a tuple of paths for each scan does. ``ids`` names
-    the scans, and ``columns`` adds other values; each id goes to the file that has it in its name.
-    Only headers are read now, and all are checked.
+    Every header is read and checked now, and no voxels are decoded. A row has `image` (float32,
+    channels x X x Y x Z), any masks (int64, X x Y x Z), `volume`, `shape`, `spacing` and `affine`.
+    Masks have an axis of channels only if there are several.
 
-    ``paths`` may also be a table from ``ph.dicom_series``, a list of dicts as in MONAI, or the
-    ``dataset.json`` of Decathlon or nnU-Net, of which ``split`` chooses "train", "val" or "test".
+    Args:
+        paths: A list, a pattern or a folder, which gives the column `image`. A dict of those gives
+            a column for each key. A table gives a column of voxels for each column of paths. Lists
+            and columns that are not paths are carried along. It may also be a table from
+            `ph.dicom_series`, a list of dicts as in MONAI, or the `dataset.json` of Decathlon or
+            nnU-Net.
+        labels: The columns of masks. They must hold whole numbers, in any stored type.
+        ids: A name or a number for each scan, or a column of them. It becomes `volume`, which is
+            otherwise the scan's position.
+        columns: More values for each scan, as a dict or a table. They reach each slice and patch.
+            Each row of a table goes to the file that has its id in its name.
+        images: The columns of paths that can't be told by their endings, such as DICOM folders.
+        channels: Columns to stack into `image`, such as `["t1", "t2"]`. A tuple of paths for each
+            scan does the same.
+        fourth: What a fourth axis is: `"channels"`, or `"time"`, which then comes first in a row's
+            arrays. Colours are known to be channels.
+        orientation: Flip and swap the axes to the nearest such orientation, such as `"RAS"`,
+            without resampling. Otherwise arrays keep the file's voxel order, as nibabel gives it.
+        spacing: Resample to so many millimetres: one number, one for each axis after `orientation`,
+            or the `"median"` of these scans. Images are interpolated linearly. Masks take their
+            nearest voxel, so they never get a new value. The new grid has exactly that spacing and
+            the centre of the old one, and `shape`, `spacing` and `affine` describe it.
+        crop: `"nonzero"` first trims the borders in which all of a scan's images are 0. Each scan
+            is read once to find them, and the answer is kept in the cache. A crop that would cut
+            away labels is refused.
+        align: False pairs a scan's files by their shape alone, and lists as they are given.
+        split: Which list of a `dataset.json` to open: `"train"` (the default), `"val"` or `"test"`.
+        root: The folder where relative paths begin. By default, those in a table's file begin
+            beside it, or else in the working folder.
+        max_scan_bytes: The most bytes of voxels that one file may claim.
+        load: A function that reads any other format. It takes an entry of `paths`, and returns an
+            array of three axes or fewer, or with a declared fourth that comes last. With a single
+            column it may return a dict of arrays and other values. Predictions are saved with that
+            dict's `affine`, or else its `spacing`, or with the array's own attribute `affine`. It
+            must not change an array after returning it.
+        shapes: The shapes that `load` gives: one for all, one for each scan, a dict by id, or a
+            column. Without it, each scan is loaded once now to be measured.
+        fingerprint: A name for this version of the data, under which what is measured is kept
+            between runs.
 
-    ``fourth`` says what a fourth axis is. ``orientation``, such as "RAS", flips and swaps axes.
-    ``align=False`` pairs a mask with its image by shape alone. Relative paths begin at ``root``.
-
-    ``spacing`` resamples every scan to so many millimetres: one number, one for each axis, or the
-    "median" of these scans. Images are interpolated linearly, and masks by nearest neighbour.
-    ``crop="nonzero"`` first trims the borders where all images are 0, which it reads each scan once to
-    find. ``ph.Assembler`` undoes both.
-
-    ``load`` reads anything else: it takes a path, and gives an array or a dict. It is called once for
-    each scan now, unless you give their ``shapes``. ``fingerprint`` names this version of the data,
-    under which what is measured is kept between runs.
-
-    >>> import numpy as np
-    >>> volumes([np.ones((4, 5, 3))], load=np.asarray)[0]["image"].shape
-    (1, 4, 5, 3)
+    Example:
+        >>> import numpy as np
+        >>> volumes([np.ones((4, 5, 3))], load=np.asarray)[0]["image"].shape
+        (1, 4, 5, 3)
     """
     masks, others, stacked = (
         checks.names(name, value) if value else []

@@ -49,7 +49,11 @@ class Fitted(ABC):
         raise not_applicable(self)
 
     def save(self, path: PathLike) -> None:
-        """Write a JSON file, whole or not at all."""
+        """Write a JSON file, whole or not at all. Keep it with the model.
+
+        Args:
+            path: The file to write.
+        """
         contents = {"format": self.format, "version": self._version, **self._fields()}
         target = Path(path).expanduser()
         unfinished = target.with_name(f".{target.name}.{uuid.uuid4().hex}")
@@ -65,7 +69,11 @@ class Fitted(ABC):
 
     @classmethod
     def load(cls, path: PathLike) -> Self:
-        """Read what ``save`` wrote."""
+        """Read what `save` wrote.
+
+        Args:
+            path: The saved file.
+        """
         name = printable(os.fspath(path))
         try:
             with open(Path(path).expanduser(), "rb") as file:

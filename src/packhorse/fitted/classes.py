@@ -39,18 +39,26 @@ class _SavedClasses(_SavedNames):
 
 
 class Classes(Fitted):
-    """The classes of a column, or of several. A class's id is its place in ``names``.
+    """The classes of a column, or of several. A class's id is its place in `names`.
 
-    ``names`` is a list, or a dict of lists by column. Applied, a name becomes an int64 id, and a list
-    of tags becomes a float32 vector with a 1 for each. So does text that has tags between a
-    ``separator``. Any other name is an error, unless ``unknown`` is the class that it counts as, or
-    is True for one more class, "<unknown>".
+    Make one with `fit`, or from names in an order of your own, which are taken as they are. Pass it
+    to `.apply()`. A name then becomes an int64 id. A list of tags becomes a float32 vector with a 1
+    for each, as `BCEWithLogitsLoss` takes it. Any other name is an error with its row.
 
-    >>> import packhorse as ph
-    >>> pets = ph.from_dict({"label": ["dog", "cat", "dog"]})
-    >>> classes = Classes.fit(pets)
-    >>> classes.names, pets.apply(classes)["label"].tolist()
-    (['cat', 'dog'], [1, 0, 1])
+    Args:
+        names: The classes in the order of their ids, or a dict of such lists by column.
+        column: The column that a single list is for.
+        unknown: True adds a last class, `<unknown>`, for values that are not among the names. A
+            name calls it that instead, and may be one of the classes. A missing value is still an
+            error, and so is a known class in another case or type.
+        separator: What stands between the tags in a column of text. Empty text has no tags.
+
+    Example:
+        >>> import packhorse as ph
+        >>> pets = ph.from_dict({"label": ["dog", "cat", "dog"]})
+        >>> classes = Classes.fit(pets)
+        >>> classes.names, pets.apply(classes)["label"].tolist()
+        (['cat', 'dog'], [1, 0, 1])
     """
 
     format = "packhorse-classes"
@@ -90,15 +98,26 @@ class Classes(Fitted):
         unknown: Name | None = None,
         separator: str | None = None,
     ) -> Self:
-        """The classes that occur in one column or several, sorted: numbers by size, text by code point.
+        """Find the classes that occur, and sort them: numbers by size, and text by code point.
 
-        The class for the ``unknown`` comes last, unless it occurs. The tags of a column of lists are
-        for ``apply`` if they are of the whole row, and for ``tokenize(classes=)`` if of its words.
+        Names that differ only in case or spaces are refused, and so is a name such as `NA`. A split
+        that is named like `val`, `dev` or `test` is refused if its ids would differ.
 
-        >>> import packhorse as ph
-        >>> films = ph.from_dict({"genres": ["war|drama", "comedy"]})
-        >>> films.apply(Classes.fit(films, "genres", separator="|"))["genres"].tolist()
-        [[0.0, 1.0, 1.0], [1.0, 0.0, 0.0]]
+        The tags of a column of lists are for `apply` if they describe the whole row, and for
+        `tokenize(classes=)` if they describe its words.
+
+        Args:
+            data: The training split.
+            column: One column, or several.
+            unknown: The class for values that the training split lacks, as for `Classes`. It comes
+                last, unless it occurs.
+            separator: What stands between the tags in a column of text.
+
+        Example:
+            >>> import packhorse as ph
+            >>> films = ph.from_dict({"genres": ["war|drama", "comedy"]})
+            >>> films.apply(Classes.fit(films, "genres", separator="|"))["genres"].tolist()
+            [[0.0, 1.0, 1.0], [1.0, 0.0, 0.0]]
         """
         source = rows_to_fit(data, "Classes.fit()", held_out=unknown is None or unknown is False)
         columns, separator = checks.names("column", column), _checked_separator(separator)
@@ -137,7 +156,11 @@ class Classes(Fitted):
         return list(self._ids)
 
     def index(self, name: Name) -> int:
-        """The id of a class."""
+        """Return the id of a class.
+
+        Args:
+            name: The class.
+        """
         if name not in self._ids:
             raise DataError(f"There is no class {show(name)}. They are: {listing(self._ids)}.")
         return self._ids[name]
@@ -309,13 +332,19 @@ def with_ids(
 
 
 def class_weights(data: View, column: str = "label") -> Array:
-    """For a loss: float32, one for each class id, so that every class counts the same in all.
+    """Compute weights for a loss, under which every class counts the same in all.
 
-    A class of ``n`` of the ``N`` rows, among ``k`` classes that occur, gets ``N / (k * n)``.
+    The result is float32, with one weight for each class id. A class that has `n` of the `N` rows,
+    among `k` classes that occur, gets `N / (k * n)`. Do not also balance the data with `sample`.
 
-    >>> import packhorse as ph
-    >>> class_weights(ph.from_dict({"label": [0, 0, 0, 1]})).tolist()[1]
-    2.0
+    Args:
+        data: The training split.
+        column: The column of classes.
+
+    Example:
+        >>> import packhorse as ph
+        >>> class_weights(ph.from_dict({"label": [0, 0, 0, 1]})).tolist()[1]
+        2.0
     """
     source = rows_to_read(data, "class_weights()")
     codes, names = classes_of(source, "column", column)

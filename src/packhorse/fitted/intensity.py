@@ -37,15 +37,20 @@ class _SavedIntensity(msgspec.Struct):
 
 
 class Intensity(Fitted):
-    """Scales the images of whole scans, each channel by itself. Pass it to ``.apply()``.
+    """Scales the images of whole scans, each channel by itself.
 
-    Make one with ``fit``, ``window`` or ``per_scan``. The results are rounded to 16 bits, so that
-    ``.cache()`` holds them exactly in half the room.
+    Make one with `fit`, `window` or `per_scan`, and pass it to `.apply()` before `slices` or
+    `patches`. The results are rounded to 16 bits, so that `.cache()` holds them exactly in half the
+    room.
 
-    >>> import numpy as np, packhorse as ph
-    >>> scans = ph.volumes([np.array([[[-1000, 40, 900]]])], load=np.asarray)
-    >>> scans.apply(Intensity.window(-160, 240))[0]["image"].tolist()
-    [[[[0.0, 0.5, 1.0]]]]
+    `save` keeps it with the `spacing` that it was fitted at. It refuses scans that have not been
+    brought to that spacing, unless you gave them another in numbers.
+
+    Example:
+        >>> import numpy as np, packhorse as ph
+        >>> scans = ph.volumes([np.array([[[-1000, 40, 900]]])], load=np.asarray)
+        >>> scans.apply(Intensity.window(-160, 240))[0]["image"].tolist()
+        [[[[0.0, 0.5, 1.0]]]]
     """
 
     format = "packhorse-intensity"
@@ -74,13 +79,17 @@ class Intensity(Fitted):
         *,
         method: Literal["auto", "ct", "scan"] | Sequence[str] = "auto",
     ) -> Self:
-        """Measure the training scans: all their columns of images, or the given ones.
+        """Measure the training scans, to find a scale for each channel.
 
-        The ``method`` "ct" clips to the 0.5th and 99.5th percentiles of the labelled voxels, and
-        standardizes by their mean and deviation. Each scan counts alike. Without masks, it goes by
-        the voxels that are not air. The method "scan" is ``per_scan``, with ``nonzero`` if most scans
-        are over a quarter zeros. With "auto", a channel is CT if every scan has air in it: values
-        below -500. A list has a method for each channel.
+        Args:
+            data: The training scans.
+            columns: The columns of images. The default is all.
+            method: `"ct"` clips to the 0.5th and 99.5th percentiles of the labelled voxels, and
+                standardizes by their mean and deviation, as nnU-Net does. Each scan counts alike.
+                Without masks, it goes by the voxels that are not air. `"scan"` is `per_scan`, with
+                `nonzero` if most scans are over a quarter zeros. `"auto"` takes a channel for CT if
+                every scan has values below -500 in it, and else uses `"scan"`. A list has a method
+                for each channel.
         """
         reader = ScanReader(rows_to_fit(data, "Intensity.fit()"), "Intensity.fit()")
         names = reader.images if columns is None else checks.names("columns", columns)
@@ -109,7 +118,13 @@ class Intensity(Fitted):
 
     @classmethod
     def window(cls, low: float, high: float, columns: str | Iterable[str] = "image") -> Self:
-        """Clip from ``low`` to ``high``, and scale that range from 0 to 1."""
+        """Clip to a range of values, and scale that range from 0 to 1.
+
+        Args:
+            low: The value that becomes 0, in real units such as Hounsfield's.
+            high: The value that becomes 1.
+            columns: The columns of images.
+        """
         if not (isinstance(low, Real) and isinstance(high, Real) and low < high):
             raise PipelineError(
                 "A window is its lowest and its highest value, such as Intensity.window(-160, 240); "
@@ -122,7 +137,9 @@ class Intensity(Fitted):
     def per_scan(cls, columns: str | Iterable[str] = "image", *, nonzero: bool = False) -> Self:
         """Standardize each scan by its own mean and deviation, as MRI needs.
 
-        With ``nonzero``, zeros are background: they do not count, and stay 0.
+        Args:
+            columns: The columns of images.
+            nonzero: Take zeros for background, so that they do not count and stay 0.
         """
         scale = ChannelScale("scan", nonzero=bool(nonzero))
         return cls(dict.fromkeys(checks.names("columns", columns), (scale,)))

@@ -27,10 +27,17 @@ class _SavedStandardizer(msgspec.Struct):
 class Standardizer(Fitted):
     """Moves and scales columns to a mean of 0 and a standard deviation of 1.
 
-    >>> import packhorse as ph
-    >>> data = ph.from_dict({"x": [1.0, 3.0]})
-    >>> data.apply(Standardizer.fit(data, "x"))["x"].tolist()
-    [-1.0, 1.0]
+    Make one with `fit` on the training split, and pass it to every split's `.apply()`.
+
+    Args:
+        mean: Each column's mean, by its name. It is also an attribute.
+        std: Each column's standard deviation, likewise.
+
+    Example:
+        >>> import packhorse as ph
+        >>> data = ph.from_dict({"x": [1.0, 3.0]})
+        >>> data.apply(Standardizer.fit(data, "x"))["x"].tolist()
+        [-1.0, 1.0]
     """
 
     format = "packhorse-standardizer"
@@ -56,9 +63,13 @@ class Standardizer(Fitted):
 
     @classmethod
     def fit(cls, data: View, columns: str | Iterable[str]) -> Self:
-        """Measure columns of numbers or of vectors, passing over missing values.
+        """Measure the mean and the standard deviation (over N) of each number.
 
-        What never varies gets a deviation of 1, and so becomes 0.
+        Missing values are passed over. What never varies gets a deviation of 1, and so becomes 0.
+
+        Args:
+            data: The training split. One that is named like `val`, `dev` or `test` is refused.
+            columns: Columns of numbers, or of vectors.
         """
         source = rows_to_fit(data, "Standardizer.fit()")
         moments = {name: _Moments(name) for name in checks.names("columns", columns)}
@@ -75,7 +86,12 @@ class Standardizer(Fitted):
         return list(self.mean)
 
     def inverse(self, column: str, values: Any) -> Any:
-        """Standardized values, such as predictions, in the column's own units."""
+        """Turn standardized values back into a column's own units.
+
+        Args:
+            column: The column whose mean and deviation apply.
+            values: The standardized values, such as a model's predictions.
+        """
         checks.has_column(column, self.mean)
         convert = getattr(values, "new_tensor", np.asarray)
         return values * convert(self.std[column]) + convert(self.mean[column])

@@ -85,7 +85,11 @@ class View(Loadable):
         return dict(+self._pipeline.source.provenance.counts)
 
     def origin(self, index: int) -> str | None:
-        """The file and line that a row came from, or None if it came from no file."""
+        """Return the file and line that a row came from, or None if it came from no file.
+
+        Args:
+            index: The row's number.
+        """
         if self._pipeline.packed or self._pipeline.size is not None:
             raise PipelineError("Ask the data as it was before .pack() or .batch() for origins.")
         (row,) = self._rows_at(self._positions([index])).tolist()

@@ -43,7 +43,11 @@ class Assembled:
     affine: Array = field(repr=False)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a ``.nii`` or ``.nii.gz`` file. Whole numbers take the narrowest type that fits."""
+        """Write the prediction as NIfTI. Whole numbers take the narrowest type that fits.
+
+        Args:
+            path: A name that ends in `.nii` or `.nii.gz`.
+        """
         if not os.fspath(path).endswith((".nii", ".nii.gz")):
             raise PipelineError(f"path must end in .nii or .nii.gz, found {show(os.fspath(path))}.")
         nibabel, array = require_library("nibabel", "Saving a scan"), self.array
@@ -106,9 +110,11 @@ class ScanAssembler:
         return number if self._scans.listing.ids is None else self._scans.listing.ids[number]
 
     def add(self, batch: Any, predictions: Any) -> list[Assembled]:
-        """Take one prediction for each row of a batch, with or without an axis of channels first.
+        """Take the predictions for a batch, and return the scans that are now complete.
 
-        Returns the scans that this has completed.
+        Args:
+            batch: A batch from the Loader.
+            predictions: One prediction for each row, with or without an axis of channels first.
         """
         rows = getattr(batch, "rows", None)
         if not isinstance(rows, np.ndarray):
