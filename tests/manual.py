@@ -110,6 +110,10 @@ def furnish(folder):
     write_jsonl(folder / "rated.jsonl", [chat | {"label": n % 2 == 0} for n in range(8)])
     write_jsonl(folder / "pictured.jsonl", [chat | {"image": "photos/cat/0.png"}])
     soundfile.write(folder / "clips/a.wav", np.zeros(800), 8000)
+    for name in ("bark", "siren"):
+        (folder / "sounds" / name).mkdir(parents=True)
+        for n in range(5):
+            soundfile.write(folder / "sounds" / name / f"{n}.wav", np.zeros(1200), 8000)
     spoken = {"audio_filepath": "clips/a.wav", "duration": 0.1, "text": "A"}
     write_jsonl(folder / "manifest.jsonl", [spoken] * 2)
 
