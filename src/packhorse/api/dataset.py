@@ -338,8 +338,9 @@ class Dataset(
     ) -> Self:
         """Write the rows, as iterating gives them, to a file or a store, and return the saved data.
 
-        `ph.read(path)` gives the same values again, or else the save is refused with the name of
-        the column. The result appears whole or not at all. Saving the same rows again does nothing.
+        `ph.read(path)` opens it. A file that could not give the same values again is refused, with
+        the name of the column. A file or a store appears whole or not at all, and one that holds
+        just these rows already is left as it is.
 
         Every rank may make the call. In a process group, the first to come writes, and the others
         wait. Memory is bounded. For a file, the rows of a stream or of your own code are first kept

@@ -1,4 +1,30 @@
-"""The state of a Loader over a dataset, and the checks that the state of a stream shares with it."""
+"""The state of a Loader over a dataset, and the checks that the state of a stream shares with it.
+
+A state is ``{"packhorse": "<JSON>"}``. The JSON has these fields:
+
+- ``version`` and ``planner`` are the versions of the format and of the planner's arithmetic.
+- ``lanes`` is 1, except for data that is read by blocks.
+- ``pipeline`` has the data's fingerprint, its number of rows, the order, the shape and the planning
+  window.
+- ``cursor`` has the ``epoch``; the ``window``, ``offset`` and ``unit`` at which an optimiser step
+  began; the ``batches`` and ``units`` handed over since; and the ``dealing`` that cut them. Within a
+  bucket, it also has the rows that are ``spent`` and ``begun``.
+- ``skipped``, in version 2, has the ranges of skipped steps.
+- ``outlines`` has the number of rows, a digest of the lengths and origins of 257 of them, and the
+  fingerprint. The data is known by these once files have been added.
+- ``check`` is a checksum of the rest.
+
+The other kinds of state have the same outer form, and each has its own version:
+
+- A stream's is under ``stream``. In place of the ``cursor`` it has a ``mark``, or one for each lane
+  in ``spread``. A mark is a cursor, the position of the shards and of any mixture, and digests of the
+  rows there. With a budget, there is also a ``tally`` of each source. See ``loader/streams/``.
+- That of a run that has changed is under ``run``. Its ``states`` are ordinary ones: that at each
+  change of the epoch, and last the present one. What a change has left of the epoch is worked out
+  again from them.
+- A ``ph.DataLoader``'s is under ``dataloader``. Its fields are in ``integrations/torch_state.py``,
+  and those of ``Rounds`` are in ``integrations/rounds.py``.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias

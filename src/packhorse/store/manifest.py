@@ -1,4 +1,15 @@
-"""The manifest: what a store holds, and how to tell that it is whole."""
+"""The manifest: what a store holds, and how to tell that it is whole.
+
+Beside ``format``, ``version``, ``rows``, ``fingerprint`` and ``counts``, it has these fields:
+
+- ``about`` has the tokenizer's ids and a digest of some of its tokens, class names, sample rates, how
+  chats take images, the column that splits group by, the reader's warnings, and the folder that the
+  source files' names are relative to.
+- ``recipe`` is the cache key.
+- ``trials`` has digests of a few rows of the user's code.
+- ``columns`` gives each column the ``stem`` of its files.
+- ``files`` gives each file its type, its length and its XXH3-128 checksums.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path

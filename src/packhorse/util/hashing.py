@@ -2,6 +2,8 @@
 
 A key that has come to cover more than it once did is written ``new~old``. A digest of such keys has
 the same two parts, so what an earlier release stored under the old part is still recognised.
+Its states load, and a folder that it built is taken. A build in one process also makes that folder's
+first rows again, once, and compares them.
 """
 
 import json
