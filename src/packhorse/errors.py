@@ -24,47 +24,54 @@ class PackhorseError(Exception):
 
 
 class DataError(PackhorseError, ValueError):
-    """A file, a row or a value can't be used as it is."""
+    """Raised when a file, a row or a value can't be used as it is."""
 
 
 class PipelineError(PackhorseError, ValueError):
-    """An argument, or the order of the operators, makes no sense."""
+    """Raised when an argument, or the sequence of the operators, makes no sense."""
 
 
 class OutOfRangeError(PackhorseError, IndexError):
-    """A row or a step does not exist."""
+    """Raised when a row or a step does not exist."""
 
 
 class TokenizerError(PackhorseError):
-    """A tokenizer can't be found, loaded or run."""
+    """Raised when a tokenizer can't be found, loaded or run."""
 
 
 class StoreError(PackhorseError):
-    """A store is damaged, is too new, or can't be written."""
+    """Raised when a store is damaged, is too new, or can't be written."""
 
 
 class StateError(PackhorseError):
-    """A loader state is not for this pipeline or this release."""
+    """Raised when a state is not Packhorse's, is damaged, is too new, or is of another pipeline."""
 
 
 class RemoteError(PackhorseError):
-    """A remote file is absent, is refused, has changed, or stays out of reach."""
+    """Raised when a remote file is absent, is refused, has changed, or stays out of reach."""
 
 
 class NoLengthError(PipelineError, TypeError):
-    """A stream is asked for its length. It is a TypeError, as ``list`` and trainers expect."""
+    """Raised when a stream is asked for its length.
+
+    It is a `TypeError`, as `list` and trainers expect.
+    """
 
 
 class MissingExtraError(PackhorseError, ImportError):
-    """An optional dependency is not installed."""
+    """Raised when an optional dependency is not installed. It says how to install it."""
 
 
 class WorkerError(PackhorseError):
-    """Workers can't be started, keep dying, or are stuck."""
+    """Raised when workers can't be started, keep dying, or are stuck.
+
+    It is also raised when something that they have a copy of was changed in the middle of a loop,
+    and they can't follow.
+    """
 
 
 class ContractError(PackhorseError, AssertionError):
-    """A check in ``packhorse.testing`` has failed."""
+    """Raised when a check of `ph.testing` fails."""
 
 
 class Fault(Exception):
@@ -72,7 +79,7 @@ class Fault(Exception):
 
 
 class PackhorseWarning(UserWarning):
-    """Something is allowed, but is probably not what was meant."""
+    """The category of every warning: something is allowed, but is probably not what was meant."""
 
 
 _NEVER_A_ROWS_FAULT = (RemoteError, WorkerError, ImportError, MemoryError)

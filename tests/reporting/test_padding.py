@@ -12,6 +12,7 @@ import pytest
 from helpers import documents, loader, output_of, python
 
 import packhorse as ph
+from packhorse.api.isolation import _leaking_type
 from packhorse.display import grid
 from packhorse.reporting import padding as module
 from packhorse.reporting.padding import padding
@@ -194,6 +195,13 @@ def test_a_model_that_lets_documents_see_each_other_is_not_given_packs():
     found = padding(data, 32, labels=True, packing=False)
     assert ".pack(" not in found.code
     assert "see each other" in found.reason
+
+
+def test_the_models_that_the_advice_warns_of_are_those_whose_packs_are_refused():
+    named = re.search(r"as (\w+) does and (.+) do not", padding(documents(LENGTHS), 32).reason)
+    assert _leaking_type({"model_type": named[1].lower()}, False) is None
+    for name in re.split(", | and ", named[2]):
+        assert _leaking_type({"model_type": name.lower()}, False), name
 
 
 def test_the_length_holds_the_longest_row_or_is_that_of_the_packs():

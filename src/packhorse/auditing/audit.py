@@ -40,20 +40,48 @@ def audit(
     near: float | None = _NEAR,
     sample: int = 200_000,
 ) -> Audit:
-    """Find what is wrong with a dataset, or with its splits, given with the training split first.
+    """Find what is wrong with a dataset or its splits, such as leaks, copies and garbled text.
 
-    Rows are compared by ``column``, one or several. It is guessed unless it is given, and so are the
-    ``label`` and the ``group``. With a ``tokenizer``, text is also checked as tokens, of which a row
-    may have ``max_length``. Unknown words are those not in ``vocab``, or else not in training.
+    Splits are compared by the columns that they share. If they share none, each text of a later
+    split is still looked for within the earlier ones.
 
-    Texts are near-duplicates from a similarity of ``near``; None leaves that check out. It looks at up
-    to ``sample`` rows of each split, the checks of spelling at a tenth as many, and all others at
-    every row. Of a stream, only the first ``sample`` rows are read.
+    Each split is read once, and about 100 bytes a row are kept; no value is. Near-duplicates take
+    250 bytes more for each sampled row, and the search for contained texts 160 for each text of a
+    later split. If a row can't be read, the audit begins again with a pass that finds all such
+    rows. A fault in every row is raised instead.
 
-    >>> import packhorse as ph
-    >>> train, test = ph.from_dict({"text": ["a b", "c"]}), ph.from_dict({"text": ["d", " a  b"]})
-    >>> ph.audit({"train": train, "test": test}).leaks
-    [Leak(split='test', row=1, earlier_split='train', earlier_row=0, kind='normalized')]
+    Rows are compared by 64-bit hashes, as they are and after normalizing. That is NFKD, without
+    invisible marks and with runs of white space made one; case counts. Rows are checked as they are
+    beneath any random map. A Dataset's images are checked as they are before the crops, resizes and
+    normalising that follow its last map or cache.
+
+    Args:
+        data: A Dataset or a Stream, or splits by name with the training split first. Splits named
+            like `val`, `dev` or `test` are taken to be for evaluation; if none is, all but the
+            first are. A pipeline's order, maps and batches are checked too.
+        column: The column, or several, by which rows are compared and whose text is checked. The
+            default is those of `text`, `input_ids`, `messages`, `conversations`, images and sound;
+            or else the long texts; or else all but the label, the group and ids.
+        label: The column of classes. The default is that of `.batch(labels=)` or of class folders;
+            or else `label`, `class`, `category`, `topic`, `target`, `sentiment`, `intent` or `y`.
+        group: A column whose values must not be in two splits. The default is that of scans; or
+            else `patient`, `subject`, `user`, `speaker`, `customer`, `author` or `group`, also with
+            `_id`.
+        tokenizer: Checks the text as tokens too. A pipeline's own ids are checked without it.
+        max_length: The most tokens that a row may have, by default the pipeline's limit.
+        vocab: Says which words are unknown. The default is the words of the training split.
+        near: The similarity from which texts are near-duplicates, or None for no such check. It is
+            estimated to about ±0.04, by MinHash over runs of five folded characters, from the first
+            20,000 characters of texts that have at least 30.
+        sample: How many evenly spaced rows of each split are searched for near-duplicates.
+            Spelling, encodings and unknown words are checked in a tenth as many. Of a stream, only
+            the first `sample` rows are read, and they are kept in the cache meanwhile.
+
+    Example:
+        >>> import packhorse as ph
+        >>> train, test = ph.from_dict({"text": ["a b", "c"]}), ph.from_dict({"text": ["d", " a  b"]})
+        >>> ph.audit({"train": train, "test": test}).leaks
+        [Leak(split='test', row=1, earlier_split='train', earlier_row=0, kind='normalized')]
     """
     columns = None if column is None else checks.names("column", column)
     limit = None if max_length is None else checks.whole("max_length", max_length)

@@ -38,7 +38,21 @@ class Example:
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing that is wrong. ``sampled`` says what was looked at, unless that was every row."""
+    """One thing that an audit has found wrong.
+
+    Attributes:
+        check: The name of the check, such as `"leaks"`.
+        severity: `"serious"`, `"warning"` or `"note"`.
+        count: How many cases were found.
+        message: What is wrong.
+        remedy: What to do about it.
+        split: The split that it is in, if it is in one.
+        column: The column that it is in, if it is in one.
+        examples: A few rows, each with its `split`, `row`, `origin` and `text`.
+        sampled: What was looked at, or None if that was every row.
+        rows: All the rows that it counts, ascending. A row's number is its position in its split,
+            before any `.shuffle()` or `.sample()`. The findings of `audit_loader` have none.
+    """
 
     check: str
     severity: Severity
@@ -50,7 +64,6 @@ class Finding:
     examples: tuple[Example, ...] = ()
     sampled: str | None = None
     rows: Ints = field(default_factory=lambda: np.empty(0, np.int64), repr=False, compare=False)
-    """All the rows that it is about, ascending, by their positions in the split."""
 
     def __str__(self) -> str:
         where = "" if self.split is None else f" in {show(self.split)}"
@@ -136,7 +149,24 @@ class Summary:
 
 
 class Audit:
-    """Findings, the most serious first. ``audit["leaks"]`` gives those of one check."""
+    """The result of `ph.audit` or `ph.audit_loader`. Print it to read it.
+
+    `audit["leaks"]` gives the findings of one check, and `"leaks" in audit` says if there are any.
+
+    Attributes:
+        findings: Every `Finding`, the most serious first.
+        leaks: An entry for each row of a later split that is also in an earlier one, or within one
+            of its rows. Each has `split`, `row`, `earlier_split`, `earlier_row`, and the `kind`:
+            `"exact"`, `"normalized"`, `"image"` or `"contained"`. `leaks.rows(split)` gives one
+            split's rows as an array.
+        near_leaks: The same for near-duplicates.
+        group_leaks: The same for groups.
+        splits: For each split's name, its `rows`, `classes`, `missing` values, `tokens`,
+            percentiles of `lengths`, `unknown_rate`, and the columns that were `compared`.
+        unreadable: Each row that can't be read: its `split`, `row`, `origin`, and the fault as
+            `text`.
+        limits: A sentence for each check that looked only at a sample, or could not be made.
+    """
 
     def __init__(
         self,
@@ -151,9 +181,7 @@ class Audit:
         self.findings = sorted(findings, key=lambda each: SEVERITIES.index(each.severity))
         self.splits = splits or {}
         self.limits = list(dict.fromkeys(limits))
-        """Each check that looked only at a sample, or that could not be made."""
         self.unreadable = list(unreadable)
-        """Each row that can't be read, with its fault as its text."""
         self.leaks, self.near_leaks, self.group_leaks = (
             Leaks(list(self.splits)) if each is None else each
             for each in (leaks, near_leaks, group_leaks)

@@ -30,16 +30,57 @@ def audit_loader(
     set_epoch: Callable[[Any, int], object] | None = None,
     workers: int = 2,
 ) -> Audit:
-    """Run a loader as a training loop would, for at most ``max_batches`` of each of some ``epochs``.
+    """Run any loader, and find rows that workers duplicate, and orders or draws that repeat.
 
-    ``set_epoch(loader, epoch)`` is whatever your loop does before each epoch. If ``make_loader`` must
-    be given a number of workers, it is given ``workers``; it may also be called with 0, to compare.
+    A finding is serious where the evidence has no other reading, and otherwise a warning.
+    Duplicates that are in the data are left to `ph.audit`. Afterwards the loader's workers are
+    ended, and the global generators of `random`, NumPy and torch are put back.
 
-    >>> import random
-    >>> def make_loader():
-    ...     yield from random.Random(0).sample(range(100), 100)
-    >>> [finding.check for finding in audit_loader(make_loader)]
-    ['repeated-shuffle']
+    What it sees depends on the loader:
+
+    - torch's `DataLoader` and `ph.DataLoader` are copied, and the copy's sampler and `collate_fn`
+      are watched. After each batch, it notes the state of the global generators, and of those that
+      the dataset and `collate_fn` can reach through attributes, closures and globals. So a repeated
+      flip is found, though no two batches are alike. To count duplicates, it runs one more epoch on
+      one worker.
+    - A `ph.Loader` is seen by its batches and their `rows`.
+    - Any other, or a subclass with its own `__iter__`, is seen by its batches alone: dicts, tuples,
+      lists, arrays, tensors, texts or packs. Equal values count only where chance can't explain
+      them, so labels, masks and padding raise no alarm.
+
+    It can't see these:
+
+    - Other ranks, and anything after `max_batches`. If an epoch is cut short and every field is
+      augmented, duplicates can't be counted.
+    - Generators that are local to a function, on a GPU, or inside a compiled library such as
+      OpenCV, unless their numbers are in a batch as they were drawn. That holds for all generators
+      of the last kind of loader.
+    - A generator from which a worker draws in fewer than two batches.
+    - Whether an iterable's repeated order was shuffled, unless it holds a generator, or is read
+      whole and has a field that numbers its rows. It then gives the note `same-order`. The same
+      holds for the last kind of loader, unless it has a `sampler`.
+    - Whether a repeat is meant, as fixed noise for validation is.
+
+    Args:
+        make_loader: A function that makes the loader. It is called again for each epoch if it gives
+            an iterator. For the last kind of loader, let it take the number of workers, as its one
+            argument or as one whose name ends in `workers`. It is then also called with 0, which
+            tells the data's own repeats from those of workers.
+        max_batches: The most batches that are read of an epoch. If it stops early, `limits` and
+            each finding say so. An iterable that moves to its next order only at its end then seems
+            to repeat. That is a warning at most; raise this to settle it.
+        epochs: How many epochs are run.
+        set_epoch: What your loop does before each epoch, such as
+            `lambda loader, epoch: loader.sampler.set_epoch(epoch)`. Without it, the audit takes
+            your loop to do nothing.
+        workers: What `make_loader` is given, if it has one argument without a default.
+
+    Example:
+        >>> import random
+        >>> def make_loader():
+        ...     yield from random.Random(0).sample(range(100), 100)
+        >>> [finding.check for finding in audit_loader(make_loader)]
+        ['repeated-shuffle']
     """
     if not callable(make_loader):
         raise PipelineError(

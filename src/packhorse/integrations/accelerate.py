@@ -15,11 +15,19 @@ from packhorse.loader.changes.state import Changes
 def prepare(
     accelerator: Any, data: Any, *, steps: int | None = None, allow: Changes = ()
 ) -> Rounds:
-    """Training batches on the accelerator's device, which ``save_state`` and ``load_state`` keep.
+    """Return training batches on the accelerator's device, which its checkpoints resume.
 
-    ``len`` is this rank's, so a prepared scheduler is made to move once for each optimiser step,
-    not once for each process. ``allow`` names what may have changed in the data when ``load_state`` is
-    called, as for ``Loader.load_state_dict``.
+    Use it in place of `accelerator.prepare` for the data. After `load_state`, loop on from
+    `rounds.round`. A prepared scheduler is made to move once for each optimiser step, and not once
+    for each process. The prepared models are checked in the first step.
+
+    Args:
+        accelerator: It gives the data-parallel rank, the device and the gradient accumulation.
+        data: A pipeline that ends in `.batch()` or `.bucket()`, or a Loader of one.
+        steps: The batches in a round, on each rank. The default is the number in epoch 0. A stream
+            needs it.
+        allow: What may have changed in the data since the checkpoint, as for
+            `Loader.load_state_dict`.
     """
     accumulate = accelerator.gradient_accumulation_steps
     rounds = _AccelerateRounds(
@@ -31,7 +39,12 @@ def prepare(
 
 
 def prepare_evaluation(accelerator: Any, data: Any) -> Evaluation:
-    """Batches for evaluation. Use its ``gather`` in place of ``gather_for_metrics``."""
+    """Return batches for evaluation. Use their `gather` in place of `gather_for_metrics`.
+
+    Args:
+        accelerator: It gives the data-parallel rank and the device.
+        data: A pipeline that ends in `.batch()` or `.bucket()`, or a Loader of one.
+    """
     evaluation = _AccelerateEvaluation(data, **placement(accelerator))
     evaluation.accelerator = accelerator
     return evaluation

@@ -55,11 +55,37 @@ class _TorchEpoch:
 class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc]
     """Takes torch's arguments, and gives torch's batches in torch's order.
 
-    Workers need no main guard and no shared-memory quota, and run lambdas. ``num_workers="auto"``
-    starts them only where they win. Random transforms give the same batches on any number of them.
+    It adds a state, and workers that need no main guard and no shared-memory quota, and run
+    lambdas. Random transforms give the same batches on any number of workers.
 
-    >>> list(DataLoader(range(5), batch_size=3))
-    [tensor([0, 1, 2]), tensor([3, 4])]
+    Args:
+        dataset: An indexed or an iterable dataset. DataPipes are refused.
+        batch_size: As in torch.
+        shuffle: As in torch. Each `iter()` has a new order.
+        sampler: As in torch. Only a sampler divides the data among ranks.
+        batch_sampler: As in torch.
+        num_workers: A number, or `"auto"`, which starts workers only where they win. A dataset that
+            workers can't run is loaded inline with a warning, or refused if there is a
+            `worker_init_fn`.
+        collate_fn: As in torch.
+        pin_memory: As in torch.
+        drop_last: As in torch.
+        timeout: The seconds to wait for a batch, or 0 for no limit. The error is a `WorkerError`
+            that names the row.
+        worker_init_fn: Runs as in torch. For an indexed dataset, any seeding in it is overridden.
+        multiprocessing_context: `"spawn"` and `"forkserver"` give new interpreters, which can use
+            CUDA. The default on Linux is `"fork"`.
+        generator: As in torch. It is saved in the state, so later epochs repeat after a resume.
+        prefetch_factor: As in torch. Nothing is read ahead across epochs.
+        persistent_workers: Keeps the processes, also after a `break`, until `close()` or garbage
+            collection. They are replaced when you have changed your dataset, a module of your own,
+            the environment, or a library's setting. Without it, each epoch has new ones.
+        pin_memory_device: Has no effect, as batches are pinned for the current accelerator.
+        in_order: Has no effect, as batches always come in order.
+
+    Example:
+        >>> list(DataLoader(range(5), batch_size=3))
+        [tensor([0, 1, 2]), tensor([3, 4])]
     """
 
     def __init__(
@@ -336,7 +362,11 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         }
 
     def state_dict(self) -> dict[str, str]:
-        """The position after the last batch that the latest iterator has handed over."""
+        """Return the position after the last batch that the latest iterator has handed over.
+
+        It holds the random generators as the epoch began, and takes about 14 kB. A peek by
+        `next(iter(loader))` is no part of it.
+        """
         if self._loaded is not None:
             return self._loaded.dump()
         epoch = self._current
@@ -354,7 +384,16 @@ class DataLoader(torch.utils.data.DataLoader):  # type: ignore[name-defined,misc
         return states.DataLoaderState(states.VERSION, self._setting, *fields).dump()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Have the next ``iter()`` go on from a state."""
+        """Have the next `iter()` give the rest of a state's epoch, or the next epoch if it was over.
+
+        For an indexed dataset, the sampler is run again without reading any row, and the number of
+        workers may differ. An iterable dataset is read again up to the saved batch, and needs the
+        same number of workers. If either gives something else than it gave before, the loop raises
+        a `StateError`.
+
+        Args:
+            state: What `state_dict` returned.
+        """
         self._loaded = states.load(state, self._setting, self._generators)
 
     def stats(self) -> Stats:

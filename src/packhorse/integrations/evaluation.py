@@ -18,16 +18,24 @@ from packhorse.util.arrays import IGNORE
 
 
 class Evaluation(LoaderAdapter):
-    """Gives every loop the same epoch from its beginning, however the last loop ended.
+    """Gives every loop the whole of epoch 0, however the last loop ended.
 
-    ``data`` is a pipeline or a Loader, and the options are the Loader's. The rows come in the order of
-    the data on any number of ranks, so buckets keep their limits but are not sorted.
+    The rows come in the order of the data on any number of ranks. That is their order before
+    `.batch()` or `.bucket()`, and for shuffled data the order of epoch 0. Buckets therefore keep
+    their limits but are not sorted, and have more padding. A plain Loader sorts them, and tells the
+    rows in `batch.rows`.
 
-    >>> import packhorse as ph
-    >>> rows = ph.from_dict({"x": range(3)}).shuffle().batch(3)
-    >>> held_out = Evaluation(ph.Loader(rows, tensors="numpy"))
-    >>> [batch.epoch for _ in range(2) for batch in held_out]
-    [0, 0]
+    Args:
+        data: A pipeline that ends in `.batch()` or `.bucket()`, or a Loader of one.
+            `drop_last=True` is refused.
+        **options: `rank`, `world_size`, `accumulate` and `device`, as for a Loader.
+
+    Example:
+        >>> import packhorse as ph
+        >>> rows = ph.from_dict({"x": range(3)}).shuffle().batch(3)
+        >>> held_out = Evaluation(ph.Loader(rows, tensors="numpy"))
+        >>> [batch.epoch for _ in range(2) for batch in held_out]
+        [0, 0]
     """
 
     def __init__(self, data: Any, **options: Any) -> None:
@@ -61,10 +69,15 @@ class Evaluation(LoaderAdapter):
         yield from self.loader
 
     def gather(self, batch: Any, values: Any) -> Any:
-        """Tensors with a row for each of the batch's, from all ranks, in the order of the data.
+        """Join one step's results from all ranks, in the order of the data.
 
-        Every rank calls it at every step. Fillers give no rows, and ranks that share a batch give
-        it once. Rows of different widths are padded with -100.
+        Every rank must call it at every step. Fillers give no rows, and ranks that share a batch
+        give it once. Rows of different widths are padded with -100. Batches of `whole_scans=True`
+        on several ranks are refused.
+
+        Args:
+            batch: This rank's batch.
+            values: A tensor with a row for each of the batch's, or a dict, list or tuple of them.
         """
         pipeline = self._controls.pipeline
         dealt = isinstance(pipeline.batcher, WholeBlocks) and self.world_size > 1

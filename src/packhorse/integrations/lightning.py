@@ -31,13 +31,30 @@ def setup(
     accumulate: int | None = None,
     allow: Changes = (),
 ) -> Rounds:
-    """Training batches on Fabric's device. Put them in the state of ``fabric.save`` and ``load``."""
+    """Return training batches on Fabric's device, in place of `fabric.setup_dataloaders`.
+
+    Put them in the state that you give to `fabric.save` and `fabric.load`.
+
+    Args:
+        fabric: A launched Fabric, which gives the data-parallel rank and the device.
+        data: A pipeline that ends in `.batch()` or `.bucket()`, or a Loader of one.
+        steps: The batches in a round, on each rank. The default is the number in epoch 0. A stream
+            needs it.
+        accumulate: The number of batches to an optimiser step.
+        allow: What may have changed in the data since the checkpoint, as for
+            `Loader.load_state_dict`.
+    """
     options = _placement(fabric.strategy) | {"accumulate": accumulate, "device": fabric.device}
     return Rounds(data, steps=steps, allow=allow, **options)
 
 
 def setup_evaluation(fabric: Any, data: Any) -> Evaluation:
-    """Batches for evaluation on Fabric's device."""
+    """Return batches for evaluation on Fabric's device.
+
+    Args:
+        fabric: A launched Fabric, which gives the data-parallel rank and the device.
+        data: A pipeline that ends in `.batch()` or `.bucket()`, or a Loader of one.
+    """
     return Evaluation(data, device=fabric.device, **_placement(fabric.strategy))
 
 
@@ -48,12 +65,30 @@ def _placement(strategy: Any) -> dict[str, Any]:
 
 
 class DataModule(LightningDataModule):  # type: ignore[misc]
-    """Pipelines or Loaders for the Trainer. All but ``train`` may be lists.
+    """Gives pipelines or Loaders to Lightning's Trainer, and keeps their position in checkpoints.
 
-    Each of the Trainer's epochs has ``steps`` batches, by default as many as epoch 0. With
-    ``resume=False``, a checkpoint restores all but the data, which begins anew. ``allow`` names what
-    may have changed in ``train`` since the checkpoint, as for ``Loader.load_state_dict``. A subclass
-    may set ``self.train`` and the others in ``setup``.
+    A subclass may set `self.train` and the others in `setup`. Attributes such as `batch.epoch`
+    reach the step, though precision plugins and DDP rebuild the batch. With manual optimisation,
+    pass a Loader that has its `accumulate=`.
+
+    The Trainer's `limit_train_batches` shortens each of its epochs, and the next goes on with the
+    next batch. If it is no multiple of `accumulate_grad_batches`, `batch.step_targets` raises.
+    `overfit_batches` is refused.
+
+    Args:
+        train: A pipeline that ends in `.batch()` or `.bucket()`, or a Loader of one.
+        val: The same for validation, or a list of them. A filler's step runs, but adds nothing to
+            `self.log` or to the module's TorchMetrics.
+        test: The same for testing.
+        predict: The same for prediction. Predictions come in the order of the data, without
+            fillers. On several ranks each has its own, and a `BasePredictionWriter` gets their
+            places as `batch_indices`.
+        steps: The batches in each of the Trainer's epochs, on each rank. The default is the number
+            in epoch 0. A stream needs it.
+        resume: With False, a checkpoint restores all but the data, which begins anew. Otherwise a
+            checkpoint without this module's state is refused.
+        allow: What may have changed in the data since the checkpoint, as for
+            `Loader.load_state_dict`.
     """
 
     def __init__(

@@ -54,15 +54,24 @@ class RoundsState(envelope.SavedState):
 
 
 class Rounds(LoaderAdapter):
-    """Serves ``steps`` batches to each loop, by default as many as epoch 0 has, and loses none.
+    """Gives each loop the same number of batches, while the data's epochs run on beneath.
 
-    ``data`` is a pipeline or a Loader, and the other options are the Loader's. It is no torch
-    DataLoader, so no trainer shards it again. ``allow`` is passed on whenever a state is loaded.
+    No batch is lost or repeated. It is no torch DataLoader, so no trainer shards it again.
 
-    >>> import packhorse as ph
-    >>> rounds = Rounds(ph.Loader(ph.from_dict({"x": range(3)}).batch(1), tensors="numpy"), steps=2)
-    >>> [[(batch.epoch, batch["x"].item()) for batch in rounds] for _ in range(2)]
-    [[(0, 0), (0, 1)], [(0, 2), (1, 0)]]
+    Args:
+        data: A pipeline that ends in `.batch()` or `.bucket()`, or a Loader of one.
+        steps: The batches in a round, on each rank. The default is the number in epoch 0. A stream
+            needs it.
+        allow: What may have changed in the data whenever a state is loaded, as for
+            `Loader.load_state_dict`.
+        **options: `rank`, `world_size`, `accumulate` and `device`, as for a Loader. A Loader keeps
+            those that you have set in it.
+
+    Example:
+        >>> import packhorse as ph
+        >>> rounds = Rounds(ph.Loader(ph.from_dict({"x": range(3)}).batch(1), tensors="numpy"), steps=2)
+        >>> [[(batch.epoch, batch["x"].item()) for batch in rounds] for _ in range(2)]
+        [[(0, 0), (0, 1)], [(0, 2), (1, 0)]]
     """
 
     def __init__(
@@ -108,7 +117,11 @@ class Rounds(LoaderAdapter):
         return self._step
 
     def __iter__(self) -> Iterator[Any]:
-        """The rest of the current round. Nothing happens before the first batch is asked for."""
+        """Give the rest of the current round. After a `break`, that begins with the next batch.
+
+        Nothing happens before the first batch is asked for. `next(iter(rounds))` is a peek, and
+        uses none up.
+        """
         return iter(self.loader) if call_site().peeks else self._batches()
 
     def _batches(self) -> Iterator[Any]:
@@ -131,9 +144,10 @@ class Rounds(LoaderAdapter):
         return _NoSampler()
 
     def state_dict(self, *, gather: bool = True) -> dict[str, str]:
-        """The loader's state and the place in the round, as one string.
+        """Return the Loader's state and the place in the round, safe for `weights_only=True`.
 
-        For a stream on several ranks, call it on every rank, or else pass ``gather=False``.
+        Args:
+            gather: For a stream on several ranks, call this on every rank, or else pass False.
         """
         loader = self.loader.state_dict(gather=gather)[envelope.KEY]
         state = RoundsState(VERSION, self.round, self._step, self._step and self._out_of, loader)
@@ -143,7 +157,13 @@ class Rounds(LoaderAdapter):
     def load_state_dict(
         self, state: Mapping[str, Any], *, allow: Changes = (), remix: bool = False
     ) -> None:
-        """Go on from a state, as a Loader does. A Loader's own state begins round 0."""
+        """Go on from a state. On another number of ranks, as large a part of its round is left.
+
+        Args:
+            state: What `state_dict` returned. A Loader's own state loads too, and begins round 0.
+            allow: As for `Loader.load_state_dict`.
+            remix: Short for `allow=["weights"]`.
+        """
         place = 0, 0, 0
         if isinstance(state, Mapping) and KEY in state:
             saved = RoundsState.parse({envelope.KEY: state[KEY]})

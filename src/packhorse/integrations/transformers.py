@@ -141,11 +141,25 @@ class _TrainingData:
 
 
 class TrainerMixin(TrainerHooks):
-    """A mixin that lets any Trainer class take Packhorse's data. Put it before that class.
+    """Lets any Trainer class take Packhorse's data: `class Mine(TrainerMixin, Seq2SeqTrainer)`.
 
-    Data that is not Packhorse's is handled as before.
+    `train_dataset` and `eval_dataset` may be pipelines that end in `.batch()` or `.bucket()`,
+    Loaders or Rounds. Data that is not Packhorse's is handled as before.
 
-    The pipeline's ``.batch()`` sets the batch size. Checkpoints hold the data's position.
+    Batches go to the model with all their keys, and have their attributes in `compute_loss`. Ranks
+    that share a model by tensor or context parallelism get the same batches. A filler of any form
+    adds nothing to the gradient. In evaluation, buckets are still sorted, and their results are put
+    back in the order of the data.
+
+    These are refused:
+
+    - `auto_find_batch_size`, DeepSpeed's sequence parallelism, and packs in one process that has
+      several GPUs.
+    - `per_device_train_batch_size`, `dataloader_drop_last`, `data_seed`, `train_sampling_strategy`
+      and `split_batches`, where they are set and the pipeline does otherwise.
+    - A subclass's own `_get_train_sampler`.
+    - A `data_collator` that the pipeline does not have, unless it is one of Transformers' own that
+      only pad.
     """
 
     _training: _TrainingData | None = None
@@ -191,7 +205,17 @@ class TrainerMixin(TrainerHooks):
     def train(
         self, resume_from_checkpoint: Any = None, *args: Any, allow: Changes = (), **kwargs: Any
     ) -> Any:
-        """Train. ``allow`` names what may have changed in the data since the checkpoint."""
+        """Train, and on a resume go on with the batch after the checkpoint's.
+
+        Args:
+            resume_from_checkpoint: A checkpoint's folder, or True for the last one. One that lacks
+                `packhorse_state.json`, or is of other data, is refused. With
+                `ignore_data_skip=True` it is accepted, and the data begins anew.
+            *args: As for the Trainer's own `train`.
+            allow: What may have changed in the data since the checkpoint, as for
+                `Loader.load_state_dict`.
+            **kwargs: As for the Trainer's own `train`.
+        """
         allowed = allowed_changes(allow)
         if not is_ours(self.train_dataset):
             return super().train(resume_from_checkpoint, *args, **kwargs)
@@ -371,7 +395,7 @@ class TrainerMixin(TrainerHooks):
 
 
 class Trainer(TrainerMixin, _Trainer):  # type: ignore[misc]
-    """Transformers' own Trainer with the mixin."""
+    """Transformers' own Trainer, which also takes pipelines, as `TrainerMixin` describes."""
 
 
 def _metrics_in_order(metrics: Any, evaluation: TrainerEvaluation, prediction: Any) -> Any:

@@ -38,15 +38,50 @@ from packhorse.workers.runner import PREFETCH_BYTES, Executor, Workers, WorkerSe
 class Loader:
     """Gives one rank its batches, an epoch for each loop, and resumes exactly.
 
-    The rank and the world size come from the process group or the environment unless they are
-    given, or come from ``group``: a DeviceMesh, or the process group of the data-parallel ranks.
-    ``accumulate`` is the number of batches to an optimiser step. Workers, prefetch (in bytes)
-    and device never change a batch; by default, workers are started only where they are seen to win.
+    Workers, prefetch and the device never change a batch. A new Loader begins at epoch 0, so make
+    one for the whole run.
 
-    >>> import packhorse as ph
-    >>> loader = ph.Loader(ph.from_dict({"x": range(5)}).batch(2), tensors="numpy")
-    >>> [batch["x"].tolist() for batch in loader], loader.epoch
-    ([[0, 1], [2, 3], [4]], 1)
+    With `workers="auto"`, batches are made inline at first. They stay inline if a batch takes under
+    a millisecond, or less than handing it over would; if loading takes under 2% of the time; or if
+    the work needs a core and this rank has only one. Otherwise the Loader starts as many workers as
+    keep up with your loop. The most is this rank's share of the cores, given CPU affinity, the
+    container's quota and the other ranks on the machine. For code that mostly sleeps it is four
+    times that, up to 16. Before processes take over, one of them repeats a batch. If that batch
+    differs, or the workers turn out slower, loading stays inline and `stats().reason` says why.
+
+    Args:
+        batches: A Dataset or a Stream. If it has no `.batch()` or `.bucket()`, the Loader gives one
+            row or pack at a time.
+        workers: `"auto"`, or a number. With 0, batches are made inline, in your own process.
+        executor: `"auto"` uses processes for your own code, which may not be thread-safe, and
+            threads for the library's. `"threads"` or `"processes"` starts that kind at once.
+        prefetch: The bytes of batches that may be under way, 256 MiB by default. There is always at
+            least one batch, and at most four a worker. Until their size is known, there is one a
+            worker. Prefetch runs over the end of an epoch only where none of your code runs.
+        rank: This process's rank. By default it comes from the process group, or else from `RANK`,
+            and is looked up when it is first needed.
+        world_size: The number of ranks, found in the same way, or from `WORLD_SIZE`. With 1, this
+            process gets all the data.
+        accumulate: The number of batches to an optimiser step.
+        epoch: The epoch to begin with, 0 by default. If you give it, there is no warning that
+            another Loader has given the same shuffled epoch.
+        device: Where batches arrive. For CUDA, each is pinned and copied on a side stream, one
+            batch ahead. Any other device gets a plain move.
+        tensors: `"torch"`, or `"numpy"` for arrays, which needs no PyTorch.
+        on_error: With `"skip"`, a row that raises is left out of its batch, logged and counted.
+        max_skipped: The most rows that one rank may skip in an epoch. One more is an error.
+        timeout: The seconds to wait for a batch before a `WorkerError` names the row that is stuck.
+            It needs workers, so it starts them at once.
+        group: A DeviceMesh, or the process group of the data-parallel ranks. It takes the place of
+            `rank` and `world_size`.
+        check_ranks: Whether to compare the pipeline and the position with those of the other ranks,
+            and raise if they differ.
+
+    Example:
+        >>> import packhorse as ph
+        >>> loader = ph.Loader(ph.from_dict({"x": range(5)}).batch(2), tensors="numpy")
+        >>> [batch["x"].tolist() for batch in loader], loader.epoch
+        ([[0, 1], [2, 3], [4]], 1)
     """
 
     def __init__(
@@ -135,9 +170,10 @@ class Loader:
         return self._schedule.step(self._position.now)
 
     def __len__(self) -> int:
-        """The full number of steps in the current epoch, or after a ``break`` in the next loop.
+        """The full number of steps in the current epoch, or after a `break` in the next loop.
 
-        It is the same on every rank.
+        It is the same on every rank, and gives `tqdm(loader)` the right total. A stream whose
+        length is not known raises `NoLengthError`.
         """
         origin = self._position.next_loop or self._epoch_origin
         steps, self._length_was_read = self._schedule.steps(origin), True
@@ -147,14 +183,31 @@ class Loader:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        """One epoch, from its beginning or from a position that was loaded.
+        """Give one epoch, from its beginning or from a position that was loaded.
 
-        After a loop that was left early, it is the next epoch. ``next(iter(loader))`` is a peek.
+        A loop that is left early has used up its epoch. `epoch` moves on when the next loop begins.
+        There are two exceptions. Data that is not shuffled and runs none of your code begins again
+        in the same epoch. A loop that is left after its first batch counts as a look at the data,
+        so the next loop gives that batch again; only if the same line does so twice does it get a
+        new epoch.
+
+        `next(iter(loader))` is a peek, which changes no loop and no state. Peeks in a row go on
+        through the data.
         """
         return self._loop(Loop(call_site()), None)
 
     def take(self, steps: int) -> Iterator[Any]:
-        """So many batches, going on from the last one handed over, and across epochs."""
+        """Give so many batches, going on from the last one handed over, and across epochs.
+
+        Args:
+            steps: The number of batches.
+
+        Example:
+            >>> import packhorse as ph
+            >>> loader = ph.Loader(ph.from_dict({"x": range(4)}).batch(2), tensors="numpy")
+            >>> [(batch.epoch, batch.step) for batch in loader.take(3)]
+            [(0, 0), (0, 1), (1, 0)]
+        """
         steps = checks.whole("steps", steps, least=0)
         return self._loop(Loop(), steps) if steps else iter(())
 
@@ -346,9 +399,14 @@ class Loader:
         return made
 
     def origins(self, step: int | None = None) -> list[str]:
-        """The file and line of each of a batch's ``rows``: at a step, or of the last handed over.
+        """Return the file and line of each of a batch's `rows`.
 
-        A row that came from no file is given by its number.
+        A row that came from no file is given by its number. A window of tokens is given by its
+        document, and the token at which it begins.
+
+        Args:
+            step: A step of the current epoch. Without it, the batch is the last that was handed
+                over, which works for streams too.
         """
         task, skipped_draws = self._feed.handed, self._feed.skipped_draws
         if step is not None:
@@ -359,15 +417,30 @@ class Loader:
         return self._schedule.origins(replace(task, plan=task.plan.without(skipped_draws)))
 
     def skip(self, start: int, stop: int, *, epoch: int | None = None) -> None:
-        """Pass over the steps from ``start`` up to ``stop``, of the current epoch or of another.
+        """Pass over some steps. Call it on every rank.
 
-        The other steps keep their batches and their numbers, and the state keeps the range.
+        The other steps keep their batches and their numbers, and `len` does not change.
+        `stats().skipped_steps` counts the steps, and the state keeps the range. A Dataset does not
+        read skipped batches, except an epoch's last.
 
-        >>> import packhorse as ph
-        >>> loader = ph.Loader(ph.from_dict({"x": range(10)}).batch(2), tensors="numpy")
-        >>> loader.skip(1, 3)
-        >>> [batch.step for batch in loader]
-        [0, 3, 4]
+        On another world size, a state's ranges name the same rows, widened to whole optimiser
+        steps. An epoch's last two optimiser steps are then divided among the ranks anew, so some of
+        the skipped rows in them may come after all.
+
+        Args:
+            start: The first step to pass over, a multiple of `accumulate`.
+            stop: The step at which batches come again, also a multiple. A range ends with its
+                epoch.
+            epoch: The epoch of the steps, by default the current one. On a loader that has given no
+                batch yet, the default is the epoch in which the run begins, so you may call this
+                before or after loading a checkpoint.
+
+        Example:
+            >>> import packhorse as ph
+            >>> loader = ph.Loader(ph.from_dict({"x": range(10)}).batch(2), tensors="numpy")
+            >>> loader.skip(1, 3)
+            >>> [batch.step for batch in loader]
+            [0, 3, 4]
         """
         start = checks.whole("start", start, least=0, most=2**40)
         stop = checks.whole("stop", stop, least=start + 1, most=2**40)
@@ -394,7 +467,11 @@ class Loader:
         return self._skips.steps(self._schedule) if self._skips else []
 
     def seek(self, step: int) -> None:
-        """Make a step of the current epoch the next. ``seek(len(loader))`` ends the epoch."""
+        """Make a step of the current epoch the next.
+
+        Args:
+            step: The step. `len(loader)` ends the epoch.
+        """
         step = checks.whole("step", step, least=0)
         schedule, origin = self._schedule, self._epoch_origin
         if step == 0:
@@ -412,7 +489,11 @@ class Loader:
         self._position.move_to(cursor)
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the beginning of an epoch. For the current epoch, a loaded position is kept."""
+        """Go to the beginning of an epoch. Loops move on by themselves, so this is seldom needed.
+
+        Args:
+            epoch: The epoch. For the current one, a position that was loaded is kept.
+        """
         epoch = checks.whole("epoch", epoch, least=0)
         if epoch != self.epoch:
             self._origin = Cursor(epoch)
@@ -422,10 +503,23 @@ class Loader:
             self._position.confirm()
 
     def state_dict(self, *, gather: bool = False) -> dict[str, str]:
-        """The position after the last batch handed over.
+        """Return the position after the last batch that was handed over.
 
-        It is the same on every rank, except for a stream on several lanes. There, ``gather=True`` on
-        every rank gives one state from which no rank has to read another's finished shards.
+        Save it where all ranks have taken the same number of steps. It is one JSON string under one
+        key, and is the same on every rank, except for a stream on several lanes.
+
+        Args:
+            gather: For such a stream, pass True on every rank. That gives one state, from which no
+                rank has to read another's finished shards.
+
+        Example:
+            >>> import packhorse as ph
+            >>> batches = ph.from_dict({"x": range(6)}).batch(2)
+            >>> loader, resumed = (ph.Loader(batches, tensors="numpy") for _ in range(2))
+            >>> first = list(loader.take(1))
+            >>> resumed.load_state_dict(loader.state_dict())
+            >>> [batch["x"].tolist() for batch in resumed]
+            [[2, 3], [4, 5]]
         """
         now = self._position.now
         skipped = self._skips.dump(self._schedule, now) if self._skips else []
@@ -436,11 +530,16 @@ class Loader:
     def load_state_dict(
         self, state: Mapping[str, Any], *, allow: Changes = (), remix: bool = False
     ) -> None:
-        """Go on from a state, which may be from another world size or another batch size.
+        """Go on from a state. No row is lost or repeated.
 
-        ``allow`` names what else may differ, from the next optimiser step on: a mixture's ``"weights"``
-        and sources, the ``"length"`` of packs or windows, or files that were ``"appended"``.
-        No row is lost or repeated. ``remix=True`` is short for ``allow=["weights"]``.
+        The state may be from another world size, `accumulate` or batch size. One of other data,
+        another seed or another shape raises a `StateError` that says what differs.
+
+        Args:
+            state: What `state_dict` returned.
+            allow: What else may differ, from the next optimiser step on: a mixture's `"weights"`
+                and sources, the `"length"` of packs or windows, or files that were `"appended"`.
+            remix: Short for `allow=["weights"]`.
         """
         allowed = allowed_changes(allow) | allowed_changes("weights" if remix else ())
         self._lanes, self._origin, skipped = load_state(

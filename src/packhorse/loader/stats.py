@@ -25,10 +25,44 @@ _SHOWN_IF_ANY = ("fillers", "dropped", "truncated", "empty", "skipped", "replace
 
 @dataclass(frozen=True)
 class Stats:
-    """Totals since the loader was made.
+    """Where a loader's time goes, and what it has handed over and left out, since it was made.
 
-    What was handed over, or cut to ``max_length``, is counted for this rank. What the plan leaves
-    out belongs to no rank, so it is counted for all ranks together, as each window is reached.
+    `loader.stats()` returns one. Printed, it ends with one line of `advice`.
+
+    What was handed over, or cut to `max_length`, is counted for this rank. What the plan leaves out
+    belongs to no rank, so it is counted for all ranks together, as each planning window is reached.
+
+    Attributes:
+        batches: The batches that were handed over.
+        fillers: How many of them had no rows, and only kept the ranks in step.
+        rows: The rows in the batches.
+        tokens: The tokens in the batches, without padding.
+        padding: The share of the room for tokens that is padding.
+        dropped_rows: The rows that were left out, as by `overflow="drop"` or `drop_last`.
+        truncated_rows: The rows that were cut short.
+        empty_rows: The rows that were left out because they have no tokens, or nothing to learn.
+        dropped_tokens: The tokens that were dropped or cut off.
+        skipped_rows: The rows that raised under `on_error="skip"`.
+        skipped_shards: The shards of a stream that were left unfinished because of a fault.
+        wait_seconds: The time that the loop has waited for batches.
+        step_seconds: The time in the body of the loop.
+        waiting: `wait_seconds` as a share of both times. A GPU works on after the body has
+            returned, so some waiting may be hidden behind it.
+        stages: The seconds in each function, by name, over all workers, the longest first.
+        executor: Where batches are made: `"inline"`, `"threads"` or `"processes"`.
+        workers: The number of workers.
+        reason: Why it is that executor.
+        replaced_workers: The workers that died and were replaced.
+        decodes: How often this rank has decoded a scan for its slices or patches.
+        decodes_per_volume: The decodes for each scan that an epoch needed, which is 1 unless the
+            order jumps about.
+        peak_bytes: The most that the open scans and those being read ahead have taken.
+        skipped_steps: The steps that `Loader.skip` has passed over.
+        contaminated_rows: The rows that a stream's `decontaminate` has left out.
+        sources: The rows, tokens, share and epochs of each source of a mixture. They are for all
+            ranks together, and from the beginning of the epoch, also after a resume.
+        sources_note: What `sources` covers. It says so if they are estimated, or count only from a
+            resume.
     """
 
     batches: int = 0
@@ -36,41 +70,27 @@ class Stats:
     rows: int = 0
     tokens: int = 0
     padding: float = 0.0
-    """The share of the room for tokens that is padding."""
     dropped_rows: int = 0
     truncated_rows: int = 0
     empty_rows: int = 0
     dropped_tokens: int = 0
     skipped_rows: int = 0
     skipped_shards: int = 0
-    """Shards of a stream that were left unfinished because of a fault."""
     wait_seconds: float = 0.0
-    """The time that the loop has waited for batches."""
     step_seconds: float = 0.0
-    """The time in the body of the loop."""
     waiting: float = 0.0
-    """The share of the two that was waiting."""
     stages: dict[str, float] = field(default_factory=dict)
-    """The seconds in each function, over all workers, the longest first."""
     executor: str = "inline"
     workers: int = 0
     reason: str = ""
-    """Why it is that executor."""
     replaced_workers: int = 0
     decodes: int = 0
-    """How often this rank has decoded a scan for its slices or patches."""
     decodes_per_volume: float = 0.0
-    """The decodes for each scan that an epoch needed, which is 1 unless the order jumps about."""
     peak_bytes: int = 0
-    """The most that its open scans and those being read ahead have taken."""
     skipped_steps: int = 0
-    """The steps that ``Loader.skip`` has passed over."""
     contaminated_rows: int = 0
-    """The rows that a stream's ``decontaminate`` has left out."""
     sources: dict[str, SourceTotal] = field(default_factory=dict)
-    """What each source of a mixture has given in this epoch: to all ranks, and before a resume too."""
     sources_note: str = ""
-    """What ``sources`` covers. It says so if they are estimated, or count only from a resume."""
 
     @property
     def advice(self) -> str:

@@ -39,7 +39,27 @@ _Call: TypeAlias = tuple[str, int, dict[str, Any]]
 
 @dataclass(frozen=True, repr=False)
 class Padding:
-    """A comparison of five ways of batching. ``padding["buckets"]`` is one of its ``strategies``."""
+    """A comparison of five ways of batching. `padding["buckets"]` is one of its `strategies`.
+
+    Each strategy has these figures, for epoch 0 on all ranks together:
+
+    - `waste` is the share of the room for tokens that is padding.
+    - `steps` is `len(loader)`.
+    - `balance` is the mean rank's tokens and padding over the busiest rank's, each summed over the
+      steps. Ranks wait for the busiest. `image_balance` is the same for images, or None.
+    - `useful` is `(1 - waste) * balance`, the share of the ranks' time that goes to real tokens.
+    - `tokens`, `dropped_rows`, `truncated_rows` and `dropped_tokens` say what is kept and lost.
+    - `code` is the line that makes its batches.
+
+    Attributes:
+        strategies: Those named `"longest"`, `"fixed"`, `"buckets"`, `"greedy"` and `"best"`.
+        length: The most tokens in a row or a pack.
+        batch_size: The rows or packs in a batch.
+        world_size: The number of ranks.
+        max_images: The most images in a pack, if the rows have images.
+        rows: The rows in an epoch, or of a stream those that were read.
+        sampled: What the figures are from, or None if that is every row.
+    """
 
     strategies: tuple[Strategy, ...]
     length: int
@@ -47,9 +67,7 @@ class Padding:
     world_size: int
     max_images: int | None
     rows: int
-    """The rows in an epoch, or of a stream those that were read."""
     sampled: str | None
-    """What the figures are from, unless that is every row."""
 
     @property
     def recommended(self) -> Strategy:
@@ -72,11 +90,17 @@ class Padding:
         return named[name]
 
     def html(self) -> str:
-        """Return the picture as HTML that needs nothing else, and takes the colour of its page."""
+        """Return the picture as a fragment of HTML for a page of your own.
+
+        It needs no script or network, fits a phone, and takes the page's text colour.
+        """
         return padding_drawing.render_html(self)
 
     def figure(self) -> Any:
-        """Return the picture as a Matplotlib ``Figure``, which pyplot knows nothing of."""
+        """Return the picture as a Matplotlib `Figure`, which pyplot knows nothing of.
+
+        It needs the extra `plot`, but no display.
+        """
         return padding_drawing.draw_figure(self)
 
     def __str__(self) -> str:
@@ -106,16 +130,35 @@ def padding(
 ) -> Padding:
     """Compare padding to the longest, a fixed length, buckets, greedy packing and best packing.
 
-    No row or pack has more than ``length`` tokens: by default the power of two that holds the longest
-    row, up to 8,192. ``overflow`` gives all five one rule for longer rows, in place of their defaults.
+    It runs the Loader's planner and reads no tokens, so the figures are those of the first epoch.
 
-    Packing is not recommended where ``labels`` is a column of classes, which is guessed unless it is
-    given as for ``batch``; nor with ``packing=False``, for a model that lets documents see each other.
+    Up to 1,048,576 rows are all planned. Past that, so many are drawn at random and the counts are
+    scaled up. The limit is 65,536 for rows that have images, or whose lengths are known only by
+    making them. Of a Stream, the first 65,536 rows are read and planned as a Dataset. The result's
+    `sampled` and every picture say so.
 
-    >>> import packhorse as ph
-    >>> found = padding(ph.from_tokens([[7] * n for n in (1, 7, 2, 6)] * 8), 8, 2, world_size=2)
-    >>> found["fixed"].waste, found["best"].waste, found.code
-    (0.5, 0.0, 'data.shuffle(seed=0).pack(8).batch(2)')
+    Args:
+        data: Rows with `input_ids`. An order of their own is kept. Packs and batches are ignored,
+            and the result's `code` is for the rows before them. A mixture of chats and plain
+            documents is refused; compare its sources one at a time.
+        length: The most tokens in a row or a pack. The default is the length of the data's packs,
+            or else the power of two that holds the longest row, up to 8,192.
+        batch_size: The rows or packs in a batch.
+        world_size: The number of ranks.
+        seed: The seed of the shuffle.
+        labels: A column of classes, True for a language model, or False. By default it is guessed,
+            from names such as `label` and `topic`. A column of classes rules packing out.
+        packing: False for a model that lets a pack's documents see each other.
+        overflow: One rule for longer rows in all five ways. By default padding cuts a document,
+            packing splits it, and all drop a chat.
+        max_images: The most images in a pack of chats. The default is one and a half times a pack's
+            share, and enough for any one chat.
+
+    Example:
+        >>> import packhorse as ph
+        >>> found = padding(ph.from_tokens([[7] * n for n in (1, 7, 2, 6)] * 8), 8, 2, world_size=2)
+        >>> found["fixed"].waste, found["best"].waste, found.code
+        (0.5, 0.0, 'data.shuffle(seed=0).pack(8).batch(2)')
     """
     if not isinstance(data, Loadable):
         raise PipelineError(
@@ -292,7 +335,7 @@ def _recommend(strategies: list[Strategy], label: str | None, packing: bool) -> 
         sentences.append("Packing is ruled out, as the model lets documents see each other.")
     elif best.name in _PACKS:
         sentences.append(
-            "The model must keep a pack's documents apart, as Llama does and BERT, BLOOM and Mamba "
+            "The model must keep a pack's documents apart, as Llama does and BLOOM, MPT and Mamba "
             "do not; for those, pass packing=False."
         )
     elif (more := named["best"].dropped_tokens - least) > 0:

@@ -37,9 +37,14 @@ _BATCH_SIZE = 8
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
-    """What ``ph.report`` has found, as a page and as values.
+    """What `ph.report` has found. In a notebook it shows itself, in a sandboxed frame.
 
-    ``html`` is the page, and ``datasheet`` is Markdown. Data without text has no ``padding``.
+    Attributes:
+        title: The page's title.
+        html: The page.
+        datasheet: The datasheet, in Markdown.
+        audit: The findings.
+        padding: The comparison of ways of batching, or None for data without text.
     """
 
     title: str
@@ -50,13 +55,24 @@ class Report:
     _inputs: list[str] = field(default_factory=list)
 
     def save(self, path: PathLike) -> Path:
-        """Write the page, whole or not at all. A file of the data is never replaced."""
+        """Write the page, whole or not at all, and return its path.
+
+        Args:
+            path: Where to write it. A file of the data is never replaced, nor any other whose name
+                does not end in `.html` or `.md`. A folder of texts that is read as data is refused,
+                since the page would become one of its documents.
+        """
         target = saving.destination(path, self._inputs)
         saving.write(target, self.html)
         return target
 
     def save_datasheet(self, path: PathLike) -> Path:
-        """Write the datasheet, as ``save`` does the page. An earlier file's answers are kept."""
+        """Write the datasheet, and return its path.
+
+        Args:
+            path: Where to write it, under the rules of `save`. If an earlier datasheet is there,
+                the owner's answers in it are kept.
+        """
         target, text = saving.destination(path, self._inputs), self.datasheet
         if OWNER_HEADING in (earlier := saving.read(target)):
             text = (
@@ -98,18 +114,54 @@ def report(
     audit_seconds: float | None = 60.0,
     sample: int = 200_000,
 ) -> Report:
-    """Describe a dataset, or its splits with the training split first; and save the page at ``path``.
+    """Make one page that shows what a model will be fed, and what is wrong with it.
 
-    ``tokenizer`` measures text, and decodes token ids. ``column``, ``label``, ``group`` and ``sample``
-    are as for ``ph.audit``. ``max_length`` and ``batch_size`` are the pipeline's unless they are given;
-    they, ``world_size``, ``labels`` and ``packing`` are for the padding picture.
+    The page holds real rows and the paths of your files. It shows a row's values like this:
 
-    Data that would take more than about ``audit_seconds`` to audit is sampled; with None, it is not.
-    The time is that of your ``loader``, which is not moved, or else of a run of ``loader_seconds``.
+    - Text by its start. Each line runs in the direction of most of its letters, and control codes
+      are spelled out.
+    - Token ids as text, with the learned tokens marked. A character of several tokens is marked if
+      any of them is learned.
+    - An image, its file's bytes, or an array of that shape as a thumbnail, without the file's tags.
+      After `.normalize()` it has its own colours, and other floats are stretched to their range. Of
+      further axes, the middle plane is shown.
+    - An image's mask over the image, with a colour for each class and class 0 darkened. Ignored ids
+      are left clear: those below 0, that of `ignore=`, and 255 unless it is the only one beside 0.
+    - Up to 300 boxes on their image, in the colours of their classes. The first 30 have the class's
+      name.
+    - A scan, slice or patch as one slice, with its first axis across and its second upwards, and
+      masks in colour. Of a volume, it is the slice with most of the mask.
+    - Sound by its outline, duration, rate and peak.
 
-    >>> import packhorse as ph
-    >>> report(ph.from_dict({"x": [1, 2, 3]}), title="Three", loader_seconds=0)
-    <Report of "Three": Nothing was found.>
+    Args:
+        data: A Dataset or a Stream, or splits by name with the training split first. A row of more
+            than 16 million tokens, such as a `.bin` file with no marks between documents, is looked
+            at in windows of 2,048.
+        path: Where to save the page, if anywhere.
+        tokenizer: Measures text in tokens, and decodes ids. Without it, a byte of text counts as a
+            token, and ids are decoded by the tokenizer that made them if its files are on this
+            machine.
+        column: As for `ph.audit`.
+        label: As for `ph.audit`.
+        group: As for `ph.audit`.
+        max_length: The most tokens in a row or a pack, by default the pipeline's own.
+        batch_size: By default the pipeline's own, or 8 for data that is not batched.
+        world_size: As for `ph.padding`.
+        labels: As for `ph.padding`.
+        packing: As for `ph.padding`.
+        title: The page's title, by default the data's name.
+        loader: A `ph.Loader` or `ph.DataLoader` that has run, whose stats show whether your model
+            waits. It is never moved.
+        loader_seconds: Without `loader`, a new one runs for so long after its first batch, with no
+            model. With 0, none runs.
+        audit_seconds: Roughly how long the audit may take. Larger data is sampled. With None, every
+            row is read.
+        sample: As for `ph.audit`.
+
+    Example:
+        >>> import packhorse as ph
+        >>> report(ph.from_dict({"x": [1, 2, 3]}), title="Three", loader_seconds=0)
+        <Report of "Three": Nothing was found.>
     """
     columns = None if column is None else checks.names("column", column)
     limit = None if max_length is None else checks.whole("max_length", max_length)

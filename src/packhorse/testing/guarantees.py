@@ -23,10 +23,24 @@ def check_pipeline(
     accumulate: int = 1,
     **options: Any,
 ) -> None:
-    """Check that a pipeline repeats, is level on any ranks, knows its length, and resumes.
+    """Check that a pipeline repeats, gives all ranks as many steps, knows its length, and resumes.
 
-    It runs many epochs and keeps them in memory, so give it a small part of the data. ``options``
-    go to the loaders that are compared with the reference, a plain one on a single rank.
+    `len`, `seek` and `loader[step]` must agree with looping. It runs many epochs and keeps them in
+    memory, so give it a small part of the data.
+
+    Args:
+        batches: The pipeline.
+        world_sizes: The numbers of ranks to try, beside 1.
+        accumulate: The number of batches to an optimiser step.
+        **options: A Loader's options, such as `workers=2`. Loaders that have them are compared with
+            a plain, inline one.
+
+    Raises:
+        ContractError: If a guarantee does not hold.
+
+    Example:
+        >>> import packhorse as ph
+        >>> check_pipeline(ph.from_dict({"x": range(6)}).shuffle(seed=0).batch(2))
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PackhorseWarning)  # Epochs are replayed on purpose.

@@ -14,12 +14,25 @@ def check_isolation(
     layout: Any = "rows",
     tolerance: float | None = None,
 ) -> float:
-    """Check that in ``model(**batch)``, a packed document's logits do not depend on its neighbour.
+    """Check that in `model(**batch)`, a packed document's logits do not depend on its neighbour.
 
-    They must also be those that it has alone. Returns how far the usual token's are from that, as a
-    share of the largest logit; ``tolerance`` is the limit for it, by default what rounding explains
-    in the model's type. The model runs in evaluation mode, without gradients, on its own device and
-    with its own attention backend; it is left as it was.
+    It changes only a document's neighbour, and demands that the document's logits do not change at
+    all, in any precision. They must also be those of the document alone. That takes four forward
+    passes over 104 tokens. The model runs in evaluation mode, without gradients, on its own device
+    and with its own attention backend. It is left as it was.
+
+    Args:
+        model: A torch module that takes a packed batch.
+        vocab_size: The number of ids, for a model with no `config`.
+        layout: The layout of the packs, `"rows"` or `"flat"`.
+        tolerance: The most that the result may be. The default is what rounding explains in the
+            model's type.
+
+    Returns:
+        How far the usual token's logits are from those alone, as a share of the largest logit.
+
+    Raises:
+        ContractError: If the model fails the check.
     """
     torch = require("torch", "check_isolation")
     checks.one_of("layout", layout, ("rows", "flat"))

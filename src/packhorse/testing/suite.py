@@ -164,10 +164,22 @@ def _run_case(case: Case) -> None:
 def check_source(
     data: Dataset, *, examples: int = 25, seed: int = 0, shrink: bool = True, **options: Any
 ) -> None:
-    """Check every guarantee on random pipelines over the first rows of ``data``. Needs Hypothesis.
+    """Check every guarantee on random pipelines over the first 48 rows of some data.
 
-    Pass the rows alone, with no order or batches. A failure is reduced to its simplest form,
-    unless ``shrink`` is False. ``options`` go to the loaders under test.
+    This is the project's own contract suite, which compares each pipeline with plain Python. It
+    needs Hypothesis.
+
+    Args:
+        data: The rows alone, with no order or batches. A `from_dataset` works too, without its
+            random transforms.
+        examples: How many pipelines are drawn.
+        seed: The seed by which they are drawn.
+        shrink: Whether a failure is reduced to its simplest form.
+        **options: A Loader's options, such as `workers=2`. Loaders that have them are compared with
+            a plain, inline one.
+
+    Raises:
+        ContractError: If a guarantee does not hold.
     """
     hypothesis = require("hypothesis", "check_source")
     strategies = require("hypothesis.strategies", "check_source")

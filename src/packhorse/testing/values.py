@@ -19,5 +19,10 @@ def comparable(batch: Any) -> Any:
 
 
 def same_batch(first: Any, second: Any) -> bool:
-    """Return whether two batches have equal values, types, rows and epoch, as arrays or tensors."""
+    """Return whether two batches have equal values, types, rows and epoch.
+
+    Args:
+        first: A batch of arrays or tensors.
+        second: Another.
+    """
     return bool(comparable(first) == comparable(second))
