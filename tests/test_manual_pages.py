@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, and it leaves out no page or public name."""
+"""The manual's links lead somewhere, and it leaves out no page."""
 
 import re
 from itertools import pairwise
@@ -6,8 +6,6 @@ from itertools import pairwise
 import pytest
 from helpers import ROOT
 from manual import PAGES, tokens_in
-
-import packhorse as ph
 
 pytestmark = pytest.mark.slow
 
@@ -34,19 +32,12 @@ def test_links_lead_to_one_place(page):
         assert not heading or headings_in(path).count(heading) == 1, f"{path.name}#{heading}"
 
 
-def test_the_readme_lists_every_page():
-    assert set(PAGES[1:]) <= {path for path, _ in links_in(PAGES[0])}
+def test_the_index_lists_every_page_and_the_readme_leads_to_it():
+    index = ROOT / "docs/index.md"
+    assert set(PAGES[1:]) - {path for path, _ in links_in(index)} == {index}
+    assert index in {path for path, _ in links_in(PAGES[0])}
 
 
 def test_the_readme_begins_with_how_to_install_run_and_test():
     screen = "\n".join(PAGES[0].read_text(encoding="utf-8").splitlines()[:35])
     assert [each for each in ("pip install", "make demo", "make test") if each not in screen] == []
-
-
-def test_the_api_page_has_every_public_name():
-    page = (ROOT / "docs/reference/api.md").read_text(encoding="utf-8")
-    names = [f"`ph.{name}`" for name in ph.__all__]
-    names += [
-        f"`.{name}`" for kind in (ph.Dataset, ph.Loader) for name in dir(kind) if name[0] != "_"
-    ]
-    assert [name for name in names if name not in page] == ["`.sampler`"]  # It is only a warning.

@@ -6,6 +6,13 @@ Each takes TRL's own arguments and computes TRL's own loss. ``base.py`` has what
 import importlib
 from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from packhorse.integrations.trl.dpo import DPOTrainer
+    from packhorse.integrations.trl.grpo import GRPOTrainer
+    from packhorse.integrations.trl.kto import KTOTrainer
+    from packhorse.integrations.trl.reward import RewardTrainer
+    from packhorse.integrations.trl.sft import SFTTrainer
+
 __all__ = ["DPOTrainer", "GRPOTrainer", "KTOTrainer", "RewardTrainer", "SFTTrainer"]
 
 if not TYPE_CHECKING:
