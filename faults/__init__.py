@@ -4,7 +4,9 @@ import importlib
 
 _STATES = ("state", "stream", "dataloader", "rounds")
 _FILES = ("store", "megatron", "llmc", "mds", "tar", "saved", "tar_index", "offsets_index")
-TARGETS = (*_STATES, *_FILES, "pieces", "fitted")
+_DATASETS = ("decathlon", "dicom_tree", "dicom_image", "speech", "coco", "yolo", "conll")
+_DATASETS += ("intensity", "cached_scans", "joined", "cleaned")
+TARGETS = (*_STATES, *_FILES, "pieces", "fitted", *_DATASETS)
 
 
 def target(name, folder):
@@ -12,5 +14,5 @@ def target(name, folder):
 
     It works in ``folder``, and ``PACKHORSE_CACHE`` must be the folder ``cache`` in that.
     """
-    module = importlib.import_module("faults.states" if name in _STATES else "faults.files")
-    return getattr(module, name)(folder)
+    module = "states" if name in _STATES else "datasets" if name in _DATASETS else "files"
+    return getattr(importlib.import_module(f"faults.{module}"), name)(folder)

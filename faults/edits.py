@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 NUMBERS = [-1, 0, 1, 2, 3, 7, 255, 2**16, 2**31 - 1, 2**31, 2**32 - 1, 2**40, 2**62, 2**63 - 1]
 NUMBERS += [2**63, 2**64, 10**30, -(2**31), -(2**63)]
@@ -55,6 +56,15 @@ def edited_bytes(choose, data):
         new = choose.ConsumeBytes(choose.ConsumeIntInRange(1, 4))
         return (data[:at] + new + data[at + len(new) :])[: len(data)]
     return data[:at] if how == 8 else data[:at] + choose.ConsumeBytes(8) + data[at:]
+
+
+def edited_text(choose, data):
+    """With one word or number replaced."""
+    if not (words := list(re.finditer(rb"[^\s,]+", data))):
+        return data
+    word = choose.PickValueInList(words)
+    new = choose.PickValueInList([*map(str, NUMBERS), *_OTHERS, "nan", "", "\n", "1 1"])
+    return data[: word.start()] + new.encode() + data[word.end() :]
 
 
 def edit_json(choose, document):

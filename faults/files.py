@@ -46,7 +46,7 @@ def _files_in(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
-def _damaging(folder, seeds, read, edit=None, mend=None, into="damaged"):
+def damaging(folder, seeds, read, edit=None, mend=None, into="damaged"):
     """``seeds`` are folders of valid files. ``mend`` puts checksums and sizes right again."""
     seeds = list(map(_files_in, seeds))
 
@@ -55,7 +55,7 @@ def _damaging(folder, seeds, read, edit=None, mend=None, into="damaged"):
         for _ in edits(choose):
             names = [name for name in files if _is_json(name)]
             name = choose.PickValueInList(names if names and choose.ConsumeBool() else list(files))
-            files[name] = (edit or _edited)(choose, name, files[name])
+            files[name] = (edit or edited_file)(choose, name, files[name])
         changed = [name for name in files if files[name] != seed[name]]
         if mend is not None and choose.ConsumeIntInRange(0, 7):
             with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError):
@@ -75,7 +75,7 @@ def _is_json(name):
     return name.endswith(".json") or "/done/" in name
 
 
-def _edited(choose, name, data):
+def edited_file(choose, name, data):
     if _is_json(name) and choose.ConsumeIntInRange(0, 7):
         with contextlib.suppress(ValueError):
             edit_json(choose, document := json.loads(data))
@@ -102,7 +102,7 @@ def store(folder):
     nested = {"a": [[[1], []], [[2, 3]], None], "b": [True, False, True], "c": np.eye(3)}
     ph.from_dict(nested).save(folder / "nested")
     seeds = [TESTS / "golden" / "store-v1", folder / "nested"]
-    return _damaging(folder, seeds, lambda place: _read(ph.read(place)), mend=_sign_stores)
+    return damaging(folder, seeds, lambda place: _read(ph.read(place)), mend=_sign_stores)
 
 
 def megatron(folder):
@@ -113,7 +113,7 @@ def megatron(folder):
         for rows in ("sequence", "document"):
             _read(ph.read(place / "x", rows=rows))
 
-    return _damaging(folder, [folder / "a", folder / "b"], read)
+    return damaging(folder, [folder / "a", folder / "b"], read)
 
 
 def llmc(folder):
@@ -132,7 +132,7 @@ def llmc(folder):
         for options in ({}, {"eos": writers.EOS}):
             _read(ph.read(place, **options))
 
-    return _damaging(folder, seeds, read, edit)
+    return damaging(folder, seeds, read, edit)
 
 
 def mds(folder):
@@ -157,7 +157,7 @@ def mds(folder):
             for number, (kind, value) in enumerate(values.items())
         ),
     ]
-    return _damaging(folder, seeds, _read_and_stream)
+    return damaging(folder, seeds, _read_and_stream)
 
 
 def _read_and_stream(place):
@@ -187,7 +187,7 @@ def tar(folder):
                 data[at + 148 : at + 155] = b"%06o\0" % sum(data[at : at + 512])
         files["a.tar"] = bytes(data)
 
-    return _damaging(folder, seeds, _read_and_stream, edit, mend)
+    return damaging(folder, seeds, _read_and_stream, edit, mend)
 
 
 def saved(folder):
@@ -205,28 +205,28 @@ def saved(folder):
     (splits := folder / "splits").mkdir()
     (splits / "dataset_dict.json").write_text('{"splits": ["train"]}')
     shutil.copytree(seeds[0], splits / "train")
-    return _damaging(folder, [*seeds, splits], _read_and_stream)
+    return damaging(folder, [*seeds, splits], _read_and_stream)
 
 
-def _indexed(folder, opens):
-    """The files stay whole, and their indexes in the cache are damaged."""
+def damaging_cache(folder, opens, use=_read):
+    """The files stay whole, and what the cache keeps of them is damaged."""
     seeds, by_entry = [], {}
     for number, open_data in enumerate(opens):
-        _read(open_data())
+        use(open_data())
         (entry,) = (folder / "cache").glob("store-*")
         by_entry[entry.name] = open_data
         seeds.append((folder / "cache").rename(folder / f"cache-{number}"))
 
     def read(place):
-        _read(by_entry[next(place.glob("store-*")).name]())
+        use(by_entry[next(place.glob("store-*")).name]())
 
-    return _damaging(folder, seeds, read, mend=_sign_stores, into="cache")
+    return damaging(folder, seeds, read, mend=_sign_stores, into="cache")
 
 
 def tar_index(folder):
     rows = [{"txt": "é", "npy": np.eye(2)}, {"json": [1], "npy": np.eye(3)}, {"cls": 1}]
     paths = [writers.tar(folder / f"{first}.tar", rows, first) for first in (0, 3)]
-    return _indexed(folder, [partial(ph.read, paths)])
+    return damaging_cache(folder, [partial(ph.read, paths)])
 
 
 def offsets_index(folder):
@@ -241,7 +241,7 @@ def offsets_index(folder):
         return data
 
     opens = [partial(opened, folder / name) for name in ("megatron/x", "saved")]
-    return _indexed(folder, [*opens, partial(opened, folder / "a.bin", eos=writers.EOS)])
+    return damaging_cache(folder, [*opens, partial(opened, folder / "a.bin", eos=writers.EOS)])
 
 
 def pieces(folder):
@@ -266,7 +266,7 @@ def pieces(folder):
             receipt = json.loads(files[name]) | {"fingerprint": manifest["fingerprint"]}
             files[name] = json.dumps(receipt).encode()
 
-    return _damaging(folder, [folder / "damaged"], lambda place: _read(prepare(place)), mend=mend)
+    return damaging(folder, [folder / "damaged"], lambda place: _read(prepare(place)), mend=mend)
 
 
 def fitted(folder):
@@ -287,4 +287,4 @@ def fitted(folder):
         _ = repr(loaded), hash(loaded), loaded.save(path)
         _read(data.tokenize(loaded) if path.stem == "Vocab" else data.apply(loaded))
 
-    return _damaging(folder, [folder / name for name in made], read)
+    return damaging(folder, [folder / name for name in made], read)
