@@ -10,9 +10,10 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
-# They have no examples to run, and importing their libraries takes long.
+# They have no examples to run, and only the slow tests have their libraries.
 collect_ignore = [f"src/packhorse/integrations/{name}.py" for name in ("lightning", "transformers")]
-collect_ignore.append("src/packhorse/integrations/trl")
+collect_ignore += ["src/packhorse/integrations/trl"]
+collect_ignore += [f"tests/integrations/{name}_runs.py" for name in ("lightning", "trl")]
 
 os.environ["OMP_NUM_THREADS"] = "1"  # The tests themselves run in parallel.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made.

@@ -11,6 +11,8 @@ import griffe
 
 ROOT = Path(__file__).parents[1]
 ENTRY = re.compile(r'<h\d id="(packhorse\.[\w.]+)"(.*?)<div class="doc doc-contents', re.DOTALL)
+# The methods of these are another library's hooks, which that library documents.
+HOOKED = re.compile(r"Trainer|DataModule")
 # Public names that are in no `__all__`.
 UNLISTED = [
     "DataLoader",
@@ -32,7 +34,7 @@ def public(named: Named) -> Iterator[Named]:
             yield from public(named[str(name)])
         return
     yield named
-    if named.is_class:
+    if named.is_class and not HOOKED.search(named.name):
         for name, member in named.all_members.items():
             if name[0] != "_" and (member.is_function or "property" in member.labels):
                 yield member

@@ -24,6 +24,7 @@ from PIL import Image
 
 import packhorse as ph
 from benchmarks.harness import bar, in_a_process, when_told
+from tests import scan_files
 from tests.formats.foreign import writers
 
 ROWS, SLOW_ROWS, FILES = 500_000, 20_000, 1000
@@ -106,6 +107,74 @@ def scans(path):
     return ph.volumes(path / "files")
 
 
+def task(path, rows):
+    """Scans with masks, and the Decathlon's list of them."""
+    copies("nii.gz", scan)(path, rows)
+    scan_files.nifti(path / "mask.nii.gz", (scan_files.voxels(shape=(48, 48, 32)) % 2).astype("u1"))
+    cases = [{"image": f"files/{n}.nii.gz", "label": f"masks/{n}.nii.gz"} for n in range(rows)]
+    (path / "masks").mkdir()
+    for case in cases:
+        shutil.copyfile(path / "mask.nii.gz", path / case["label"])
+    listed = {"modality": {"0": "CT"}, "labels": {"0": "air", "1": "organ"}, "training": cases}
+    (path / "dataset.json").write_text(json.dumps(listed))
+
+
+def scaled_patches(path, rows):
+    data = ph.volumes(path / "dataset.json")
+    return (
+        data.apply(ph.Intensity.fit(data)).cache(workers=0).patches(24, count=8).shuffle().batch(8)
+    )
+
+
+def export(path, rows):
+    path.mkdir()
+    for n in range(rows):
+        scan_files.series(path / str(n), scan_files.voxels(shape=(16, 16, 8)), uid=f"1.2.{n}")
+
+
+def series(path, rows):
+    listed = ph.dicom_series(path).select_columns(["image", "series"])
+    return ph.volumes(listed, ids="series").shuffle().batch(2)
+
+
+def manifest(path, rows):
+    copies("wav", lambda file: soundfile.write(file, np.zeros(2000), 8000))(path, rows)
+    clips = ({"audio": f"files/{n}.wav", "duration": 0.25} for n in range(rows))
+    (path / "a.jsonl").write_text("".join(json.dumps(clip) + "\n" for clip in clips))
+
+
+def clips(path):
+    return ph.read(path / "a.jsonl").audio("audio", rate=16_000)
+
+
+def boxes(path, rows):
+    """Photos with seven boxes each, in COCO's file and in YOLO's."""
+    copies("jpg", lambda file: Image.new("RGB", (64, 48)).save(file))(path, rows)
+    images = [{"id": n, "file_name": f"{n}.jpg", "width": 64, "height": 48} for n in range(rows)]
+    box = {"category_id": 1, "bbox": [16, 12, 32, 24]}
+    found = [box | {"id": n, "image_id": n // 7} for n in range(7 * rows)]
+    tables = {"images": images, "annotations": found, "categories": [{"id": 1, "name": "a"}]}
+    (path / "a.json").write_text(json.dumps(tables))
+    for n in range(rows):
+        (path / f"files/{n}.txt").write_text("0 0.5 0.5 0.5 0.5\n" * 7)
+
+
+def sentences(path, rows):
+    path.write_text("".join(f"Ada B-PER\npaid O\n{n} O\n\n" for n in range(rows)))
+
+
+def prose(path, rows):
+    """Texts of 30 random words. Each tenth repeats the one before it."""
+    words = np.random.default_rng(0).integers(0, 50_000, (rows, 30))
+    words[9::10] = words[8:-1:10]
+    pq.write_table(pa.table({"text": [" ".join(map(str, row)) for row in words.tolist()]}), path)
+
+
+def joined(path, rows):
+    keys = np.random.default_rng(0).permutation(rows)
+    return rows_of(ph.read(path, columns=["n", "x"]).join({"n": keys, "y": keys / 3}, on="n"))
+
+
 def sheet(path, rows):
     book = openpyxl.Workbook(write_only=True)
     cells = book.create_sheet()
@@ -164,6 +233,16 @@ WRITERS = {
     "photos": (FILES // 2, copies("jpg", lambda path: Image.new("RGB", (64, 48)).save(path))),
     "sounds": (FILES // 2, copies("wav", lambda p: soundfile.write(p, np.zeros(2000), 8000))),
     "scans": (SCANS, copies("nii.gz", scan)),
+    "task": (SCANS, task),
+    "export": (SCANS, export),
+    "xrays": (
+        FILES // 2,
+        copies("dcm", lambda p: scan_files.radiograph(p, np.eye(64, dtype="u2"))),
+    ),
+    "manifest": (FILES // 2, manifest),
+    "boxes": (FILES, boxes),
+    "conll": (SLOW_ROWS, in_folder("a.conll", sentences)),
+    "prose": (SLOW_ROWS, in_folder("a.parquet", prose)),
     "xlsx": (SLOW_ROWS // 2, in_folder("a.xlsx", sheet)),
     "chats": (SLOW_ROWS // 4, talks),
     "arrow": (ROWS, in_folder("a.arrow", lambda p, n: pa.feather.write_feather(table(n), p))),
@@ -225,6 +304,34 @@ CASES = {
     "Scans, in random patches": (
         "scans",
         lambda p, n: scans(p).patches(24, count=8).shuffle().batch(8),
+    ),
+    "Decathlon's list": ("task", lambda p, n: ph.volumes(p / "dataset.json").shuffle().batch(2)),
+    "Scans, scaled and cached": ("task", scaled_patches),
+    "DICOM series": ("export", series),
+    "DICOM radiographs": (
+        "xrays",
+        lambda p, n: rows_of(ph.read(p / "a.parquet").images("path", size=32)),
+    ),
+    "Speech, under a budget": ("manifest", lambda p, n: clips(p).shuffle().bucket(max_seconds=8)),
+    "Speech, in windows": ("manifest", lambda p, n: rows_of(clips(p).audio_windows(0.1))),
+    "COCO": ("boxes", lambda p, n: rows_of(ph.read(p / "a.json", format="coco", root=p / "files"))),
+    "YOLO": ("boxes", lambda p, n: rows_of(ph.read(p / "files", format="yolo"))),
+    "CoNLL": ("conll", lambda p, n: rows_of(ph.read(p))),
+    "Tables, joined": ("parquet", joined),
+    "Tables, concatenated": ("parquet", lambda p, n: rows_of(ph.concat([ph.read(p)] * 2))),
+    "Tables, sorted": ("parquet", lambda p, n: ph.read(p).sort("text").batch(256)),
+    "Tables, in light batches": (
+        "parquet",
+        lambda p, n: ph.read(p, columns=["n", "x"]).shuffle().batch(16),
+    ),
+    "Cleaning, of copies": ("prose", lambda p, n: rows_of(ph.read(p).drop_duplicates())),
+    "Cleaning, of near copies": (
+        "prose",
+        lambda p, n: rows_of(ph.read(p).drop_duplicates(near=0.8)),
+    ),
+    "Cleaning, of test items": (
+        "prose",
+        lambda p, n: rows_of(ph.read(p).decontaminate(ph.read(p).take(n // 100))),
     ),
     "A spreadsheet": ("xlsx", lambda p, n: rows_of(ph.read(p))),
     "Chats, packed": ("chats", lambda p, n: packed(chatted(p))),

@@ -17,6 +17,8 @@ from pathlib import Path
 
 import psutil
 
+from faults.corpora import WRITERS
+
 _SET_CHILD_SUBREAPER = 36
 _PATIENCE = 120
 _ALLOWED = {
@@ -116,7 +118,7 @@ def soak(pipeline, corpus, folder, expected, chance, counts, enough):
     seen, finished = {}, False
     while not finished:
         calm = enough()
-        full = not calm and pipeline == "stored" and chance.random() < (0.1 if seen else 0.4)
+        full = not calm and pipeline != "streamed" and chance.random() < (0.1 if seen else 0.4)
         run = Run(pipeline, corpus, folder, 2, chance.randrange(1, 300_000) if full else 0)
         done = [] if calm else list(disturb(run, folder / "cache", chance))
         batches, causes = run.end(), {name for name, _ in done} | ({"full disk"} if full else set())
@@ -139,20 +141,11 @@ def soak(pipeline, corpus, folder, expected, chance, counts, enough):
     require(not left, f"files are left: {left}")
 
 
-def write_corpus(folder, chance):
-    folder.mkdir()
-    for number in range(4):
-        texts = ("".join(chance.choices("abc é", k=chance.randrange(1, 400))) for _ in range(400))
-        lines = (json.dumps({"text": text}) + "\n" for text in texts)
-        (folder / f"{number}.jsonl").write_text("".join(lines))
-    return folder
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--pipeline", choices=("stored", "streamed"), default="stored")
+    parser.add_argument("--pipeline", choices=WRITERS, default="stored")
     parser.add_argument(
         "--portable", action="store_true", help="run workers as on macOS and Windows"
     )
@@ -166,7 +159,8 @@ def main():
 
     with tempfile.TemporaryDirectory(prefix="packhorse-soak-") as top:
         try:
-            corpus = write_corpus(Path(top, "corpus"), chance)
+            (corpus := Path(top, "corpus")).mkdir()
+            WRITERS[asked.pipeline](corpus, chance)
             expected = (run := Run(asked.pipeline, corpus, Path(top, "undisturbed"), 0)).end()
             require(run.told[-1] == ["finished"], f"the undisturbed run told {run.told[-1]}")
             while not enough():

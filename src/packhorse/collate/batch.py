@@ -165,6 +165,7 @@ class Batch(BatchFacts, dict[str, Any]):
     _packed: ClassVar[bool] = False
 
     def copy(self) -> Self:
+        """Return a batch with the same tensors and attributes, whose keys can be changed."""
         return copy.copy(self)
 
     def __or__(self, other: dict[str, Any]) -> Self:  # type: ignore[override]

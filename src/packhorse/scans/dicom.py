@@ -130,12 +130,13 @@ def read_frames(
                 raise damaged
             return []
         syntax = tags.file_meta.get("TransferSyntaxUID")
+        compressed = syntax is not None and syntax.is_transfer_syntax and syntax.is_compressed
         form, total = pixel_format(tags), int(tags.get("NumberOfFrames") or 1)
     except Exception:
         raise damaged from None
     rows, columns, colours, bits, _ = form
     room = file.size - stream.tell()
-    if syntax is not None and syntax.is_transfer_syntax and syntax.is_compressed:
+    if compressed:
         check_decoder(syntax)
         stream.seek(max(stream.tell(), file.size - (1 << 16)))
         whole = total <= room // 8 and _END_OF_PIXELS in stream.read()
