@@ -212,3 +212,25 @@ def test_a_missing_label_file_is_counted_unless_it_may_be_misnamed(tmp_path):
     with pytest.warns(match="no label file for 1 image"):
         assert_scenes(data := ph.read(tmp_path, format="yolo"))
     assert data.counts == {"missing_label_files": 1}
+
+
+def test_files_with_the_same_classes_are_concatenated_whatever_their_ids(tmp_path):
+    def renumber(tables):
+        for each in tables["categories"]:
+            each["id"] += 100
+        for each in tables["annotations"]:
+            each["category_id"] += 100
+
+    first = ph.read(coco(tmp_path / "a"), format="coco")
+    other_ids = ph.read(coco(tmp_path / "b", renumber), format="coco")
+    no_ids = ph.read(yolo(tmp_path / "c"), format="yolo", classes=NAMES)
+    for second, ids in ((other_ids, None), (no_ids, [1, 3, 90])):
+        parts = [each.select_columns(["image", "boxes", "labels"]) for each in (second, first)]
+        both = ph.concat(parts)
+        assert (both.classes.names, both.category_ids) == (NAMES, ids)
+        assert_scenes(both.take(4))
+        assert_scenes(both.skip(4))
+    with pytest.raises(ph.PipelineError, match="two classes"):
+        ph.concat(
+            [first, ph.read(tmp_path / "b", format="coco", split="train", classes=NAMES[::-1])]
+        )

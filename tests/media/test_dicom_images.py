@@ -1,4 +1,6 @@
+import contextlib
 import traceback
+import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -137,3 +139,16 @@ def test_radiographs_are_paired_with_masks_and_a_bad_pair_is_not_named(tmp_path)
     with pytest.raises(ph.DataError, match="(?i)row 1.*its mask is 5 by 8") as error:
         rows[1]
     assert "doe" not in str(error.value)
+
+
+def test_a_damaged_length_takes_no_memory(tmp_path):
+    decoded(radiograph(path := tmp_path / "a.dcm", STORED))
+    data, at = path.read_bytes(), -STORED.nbytes
+    path.write_bytes(data[: at - 4] + (1 << 31).to_bytes(4, "little") + data[at:])
+    tracemalloc.start()
+    try:
+        with contextlib.suppress(ph.DataError):
+            decoded(path)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 24
+    finally:
+        tracemalloc.stop()

@@ -227,3 +227,11 @@ def test_series_are_resampled_as_in_itk_and_give_patches_from_a_cache(tmp_path):
     for patch, scan in zip(scans.cache().patches((4, 8, 6)), scans, strict=True):
         assert np.allclose(patch["image"], scan["image"], atol=1)
         assert (patch["volume"], patch["patient"]) == (scan["volume"], scan["patient"])
+
+
+def test_a_file_with_two_transfer_syntaxes_is_damaged(tmp_path):
+    path = min(series(tmp_path, voxels()).iterdir())
+    path.write_bytes(path.read_bytes().replace(b"1.2.840.10008.1.2.1", b"1.2.840\\10008.1.2.1"))
+    assert list(listed(tmp_path)["status"]) == ["truncated"]
+    with pytest.raises(ph.DataError, match="truncated or damaged"):
+        ph.volumes([tmp_path])

@@ -107,3 +107,10 @@ def test_a_bad_file_is_refused(tmp_path, text, message):
     (tmp_path / "dataset.json").write_text(text)
     with pytest.raises(ph.DataError, match=message):
         ph.volumes(tmp_path / "dataset.json")
+
+
+@pytest.mark.parametrize("name", ["a\0.nii", "a\ud800.nii"])
+def test_a_name_that_no_file_can_have_is_refused(tmp_path, name):
+    (tmp_path / "dataset.json").write_text(json.dumps({"training": [name]}))
+    with pytest.raises(ph.DataError):
+        ph.volumes(tmp_path / "dataset.json")

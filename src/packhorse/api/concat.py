@@ -103,12 +103,13 @@ def _metadata(parts: dict[str, Source]) -> DatasetMetadata:
     each = list(abouts.values())
     for fact, what in (
         ("chat", "be chats of one kind, or none may be; ph.mix() takes chats beside documents"),
-        ("category_ids", "have the same categories; read them with the same classes="),
         ("never_masked", "have their tokens masked alike; put .mask_tokens() after ph.concat()"),
     ):
         if any(getattr(about, fact) != getattr(each[0], fact) for about in each):
             raise PipelineError(f"The datasets must all {what}.")
     labels = list(dict.fromkeys(about.source for about in each))
+    # The classes are the same by now. Where files give them different ids, none is the right one.
+    category_ids = {about.category_ids for about in each} - {()}
     bases = {about.base for about in each}
     units = [unit for unit in ("line", "row") if unit in {about.origin_unit for about in each}]
     return merged.changed(
@@ -117,5 +118,5 @@ def _metadata(parts: dict[str, Source]) -> DatasetMetadata:
         origin_unit=next(iter(units), "file"),
         group=next((about.group for about in each if about.group), None),
         respelled={name: fact for about in each for name, fact in about.respelled.items()},
-        category_ids=each[0].category_ids,
+        category_ids=category_ids.pop() if len(category_ids) == 1 else (),
     )

@@ -113,9 +113,26 @@ def check_decoder(syntax: Any) -> None:
         )
 
 
-def read_whole(file: str | IO[bytes]) -> Any:
+class _CappedReads:
+    """A file of which no more than its size is asked, since Python allocates all that is asked."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self.seek, self.tell = stream, stream.seek, stream.tell
+        start, self._size = stream.tell(), stream.seek(0, os.SEEK_END)
+        stream.seek(start)
+
+    def read(self, size: int = -1) -> bytes:
+        return self._stream.read(min(size, self._size))
+
+
+def parse(stream: IO[bytes], **options: Any) -> Any:
+    """Parse a file with pydicom's options. A damaged length in it takes no more memory than it has."""
+    return import_pydicom().dcmread(_CappedReads(stream), force=True, **options)
+
+
+def read_whole(stream: IO[bytes]) -> Any:
     """Read a file with its pixels, also one that has no preamble."""
-    whole = import_pydicom().dcmread(file, force=True)
+    whole = parse(stream)
     if "TransferSyntaxUID" not in whole.file_meta:
         implicit = whole.original_encoding[0]
         whole.file_meta.TransferSyntaxUID = "1.2.840.10008.1.2" + ("" if implicit else ".1")

@@ -34,7 +34,7 @@ def _without_values() -> Iterator[None]:
 def dicom_size(stream: IO[bytes]) -> tuple[int, int]:
     """Return the width and the height of a file's image, from its header alone."""
     with _without_values():
-        tags = dicom.import_pydicom().dcmread(stream, stop_before_pixels=True, force=True)
+        tags = dicom.parse(stream, stop_before_pixels=True)
         return int(tags.Columns), int(tags.Rows)
 
 

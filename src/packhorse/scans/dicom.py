@@ -297,5 +297,6 @@ def _read_pixels(path: str, table: str) -> Array:
         # Only the slower way reads a file that is deflated, or has no preamble.
         with contextlib.suppress(Exception):
             return np.asarray(import_pydicom().pixels.pixel_array(path))
-    whole = read_whole(path)
+    with open(path, "rb") as stream:
+        whole = read_whole(stream)
     return look_up(whole.pixel_array, whole, table)

@@ -30,7 +30,10 @@ class FileStamp:
     @classmethod
     def of(cls, path: str) -> "FileStamp":
         """Stamp a file as it is now."""
-        found = os.stat(path)
+        try:
+            found = os.stat(path)
+        except ValueError:
+            raise Fault("its path has a character that no file's name can have. Mend it.") from None
         if not os.path.isfile(path):
             raise Fault("it is not a regular file. Save its contents to one.")
         return cls(os.path.abspath(path), found.st_size, found.st_mtime_ns)
