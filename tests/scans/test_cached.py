@@ -2,6 +2,7 @@ import os
 from collections import Counter
 from pathlib import Path
 
+import msgspec
 import numpy as np
 import pytest
 from helpers import loader
@@ -116,3 +117,14 @@ def test_a_changed_file_or_setting_makes_a_new_cache(tmp_path):
     assert first(spacing=4).shape == (1, 2, 3, 4)
     nifti(tmp_path / "a.nii", np.full((4, 4, 4), 2, "i2"))
     assert first().max() == first(spacing=4).max() == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"<i2", b"<i8"), (b"<i2", b"<U1"), (b"\x93", b"\xa3"), (b"\x01", b"\x00")]
+)
+def test_a_damaged_layout_is_refused(tmp_path, monkeypatch, old, new):
+    """The checksum that is compared on opening covers only a sample of a large file."""
+    scans, encode = pairs(tmp_path)[0], msgspec.msgpack.encode
+    monkeypatch.setattr(msgspec.msgpack, "encode", lambda value: encode(value).replace(old, new))
+    with pytest.raises(ph.StoreError, match="layout of its scans"):
+        list(scans.cache(workers=0))

@@ -4,6 +4,8 @@ They are an ordinary store. Beside the scans' other columns, one holds each scan
 and one says where they lie. Voxels keep the order of a NIfTI file, with the first axis fastest.
 """
 
+import contextlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -24,6 +26,7 @@ from packhorse.sources.stored import StoreSource
 from packhorse.sources.visit import Visit
 from packhorse.sources.watch import Watch
 from packhorse.store.cache_folder import cached_answer
+from packhorse.store.manifest import damaged
 from packhorse.store.write import fingerprint_of_tables
 from packhorse.util.arrays import Array, Ints, Ragged, as_numpy
 from packhorse.util.hashing import digest
@@ -39,6 +42,13 @@ class _StoredArray(msgspec.Struct, array_like=True):
     dtype: str
     shape: tuple[int, ...]
 
+    def fits(self, size: int, axes: int) -> bool:
+        """Return whether it is an array of numbers with so many axes, within so many bytes."""
+        dtype = np.dtype(self.dtype)
+        end = self.start + math.prod(self.shape) * dtype.itemsize
+        whole = len(self.shape) == axes and min(self.start, *self.shape) >= 0
+        return whole and dtype.kind in "biuf" and end <= size
+
 
 class _StoredVolume(msgspec.Struct, array_like=True):
     """One column of one scan: each channel with its slope and intercept, and a mask's classes.
@@ -49,6 +59,15 @@ class _StoredVolume(msgspec.Struct, array_like=True):
     channels: list[tuple[_StoredArray, float, float]]
     classes: tuple[_StoredArray, _StoredArray] | None
     given: tuple[str, tuple[int, ...]] | None
+
+    def fits(self, size: int) -> bool:
+        """Return whether its arrays make a volume, within so many bytes."""
+        scaled = any(channel[1:] != (1, 0) for channel in self.channels)
+        return (
+            len({array.shape[1:] for array, _, _ in self.channels}) == 1
+            and all(array.fits(size, 4) and all(array.shape) for array, _, _ in self.channels)
+            and all(array.fits(size, 1) and not scaled for array in self.classes or ())
+        )
 
 
 def scan_table(volumes: Mapping[str, Volume], row: Columns) -> pa.Table:
@@ -95,7 +114,20 @@ class CachedScans(Operator):
     @cached_property
     def _layouts(self) -> list[dict[str, _StoredVolume | None]]:
         decoder = msgspec.msgpack.Decoder(dict[str, _StoredVolume | None])
-        return list(map(decoder.decode, self.stored.store.column(_LAYOUT).to_pylist()))
+        store, sizes = self.stored.store, np.diff(self._bytes.offsets).tolist()
+        with contextlib.suppress(msgspec.DecodeError, TypeError, ValueError, SyntaxError):
+            layouts = list(map(decoder.decode, store.column(_LAYOUT).to_pylist()))
+            kinds = {
+                frozenset((name, each.classes is None) for name, each in scan.items() if each)
+                for scan in layouts
+            }
+            if len(kinds) == 1 and all(
+                each.fits(size) if each else name in self.stored.schema
+                for scan, size in zip(layouts, sizes, strict=True)
+                for name, each in scan.items()
+            ):
+                return layouts
+        raise damaged(store.folder, "the layout of its scans does not fit their voxels")
 
     @cached_property
     def is_mask(self) -> dict[str, bool]:
