@@ -150,10 +150,15 @@ def test_each_image_goes_where_its_record_puts_it(tmp_path):
         images("Q", "A", images=[a], image=b)
 
 
-def test_a_turned_photo_costs_what_its_upright_form_does():
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_a_turned_photo_costs_what_its_upright_form_does(format):
     exif, stream = Image.Exif(), io.BytesIO()
     exif[0x0112] = 6
-    picture(0, 8, 30).save(stream, "JPEG", exif=exif)
+    picture(0, 8, 30).save(stream, format, exif=exif)
+    if format == "PNG":  # The tag is moved behind the pixels.
+        png = stream.getvalue()
+        start, stop = png.index(b"eXIf") - 4, png.index(b"IDAT") - 4
+        stream = io.BytesIO(png[:start] + png[stop:-12] + png[start:stop] + png[-12:])
     data = records(
         *(
             {"question": "Q", "answer": "A", "image": i}

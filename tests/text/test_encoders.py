@@ -378,3 +378,14 @@ def test_real_tokenizers_by_name(name):
     if "roberta" in name or "gpt2" in name:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, add_prefix_space=True)
     assert plain(found) == plain(aligned(tokenizer, row, list("XYZ")))
+
+
+def test_a_target_that_nothing_would_close_is_refused():
+    tokenizer, data = small(), ph.from_dict({"a": ["a"], "b": ["b c"]})
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("$A")
+    with pytest.raises(ph.PipelineError, match="not learn to stop.*eos="):
+        data.tokenize(tokenizer, column="a", target="b")
+    for eos, wanted in {"[SEP]": [5, 6, 2], False: [5, 6]}.items():
+        assert (
+            list(data.tokenize(tokenizer, column="a", target="b", eos=eos)[0]["labels"]) == wanted
+        )

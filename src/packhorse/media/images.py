@@ -249,12 +249,8 @@ def read_header(stream: IO[bytes], page: int | None) -> tuple[tuple[int, int], i
 
 
 def upright_size(stream: IO[bytes]) -> tuple[int, int]:
-    """Return the height and the width that a file's image will have, from its header alone."""
-    if _holds_dicom(stream):
-        return dicom_size(stream)[::-1]
-    image = _open_image(stream)
-    # A PNG's own method would decode it.
-    (width, height), _ = _upright(image, Image.Image.getexif(image))
+    """Return the height and the width that a file's image will have, without decoding most files."""
+    (width, height), _ = read_header(stream, None)
     return height, width
 
 

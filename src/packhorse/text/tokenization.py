@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from packhorse.errors import DataError, PipelineError, TokenizerError, warn
+from packhorse.errors import DataError, PipelineError, TokenizerError
 from packhorse.messages import count, show
 from packhorse.sources.schema import LABELS, LOSS_COLUMNS, MODEL_INPUTS, types_column
 from packhorse.sources.steps import Place
@@ -129,7 +129,7 @@ class Tokenization:
             template = _single_template(self._targets)
             self._check_room("max_target_length", self._target_limit, template, self._targets)
             if eos is True and not (self._targets.suffix or self._targets.encoder.closing):
-                warn(
+                raise PipelineError(
                     f"{show(encoder.name)} ends no target with an end token, so a model would not "
                     "learn to stop. Name one with eos=, or pass eos=False."
                 )
