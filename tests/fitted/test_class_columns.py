@@ -88,3 +88,11 @@ def test_the_word_mean_is_refused_and_the_way_out_uses_the_training_mean():
     means = ph.Standardizer.fit(train, ["x"]).mean
     assert list(ph.from_dict({"x": [100, None]}).fill_missing(means)["x"]) == [100, 2.5]
     assert train.map(lambda text: text or "mean", column="name")["name"] == ["a", "mean", "b"]
+
+
+def test_class_weights_of_tags_point_to_the_weights_of_a_binary_loss():
+    data = ph.from_dict({"tags": [["a"], ["a", "b"], ["a"], []]})
+    data = data.apply(ph.Classes.fit(data, "tags"))
+    with pytest.raises(ph.DataError, match=r'np.mean\(data\["tags"\], axis=0\).*pos_weight'):
+        ph.class_weights(data, "tags")
+    assert np.mean(data["tags"], axis=0).tolist() == [0.75, 0.25]

@@ -34,7 +34,7 @@ FIELDS = {
     "store.metadata.Chat": "vision generation weights",
     "store.metadata.DatasetMetadata": "source vocabulary origin_unit base notes classes rates "
     "images chat tokenized group respelled never_masked boxes boxes_on category_ids normalized "
-    "speech",
+    "speech origin_units folders private_files",
     "store.metadata.Speech": "column rate mask fill width",
     "store.manifest.ManifestColumn": "name stem type",
     "store.manifest.ManifestFile": "dtype length checksum sample",

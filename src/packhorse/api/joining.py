@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from packhorse.api.subsets import SubsetOperators
 from packhorse.errors import DataError, PipelineError
-from packhorse.loader.row_numbers import check_lined_up, is_series
+from packhorse.loader.row_numbers import check_lined_up
 from packhorse.messages import listing, show
 from packhorse.passes.job import check_not_random
 from packhorse.passes.key_columns import key_column
@@ -20,6 +20,7 @@ from packhorse.passes.times import as_times, looks_like_dates
 from packhorse.sources.base import Source
 from packhorse.sources.beside import Beside, WithGaps
 from packhorse.sources.memory import from_columns
+from packhorse.sources.pandas_index import is_series
 from packhorse.sources.schema import Role
 from packhorse.sources.selected import Projected, Selected
 from packhorse.util import checks

@@ -347,7 +347,12 @@ def class_weights(data: View, column: str = "label") -> Array:
         2.0
     """
     source = rows_to_read(data, "class_weights()")
-    codes, names = classes_of(source, "column", column)
+    several = (
+        "class_weights is for rows of one class each. For the multi-hot tags that ph.Classes makes, "
+        f"take share = np.mean(data[{show(column)}], axis=0), and give the loss "
+        "pos_weight=(1 - share) / share."
+    )
+    codes, names = classes_of(source, "column", column, several)
     ids, size = np.arange(len(names)), len(names)
     whole = data._pipeline.whole
     if all(type(name) is int and name >= 0 for name in names):

@@ -8,15 +8,11 @@ import numpy as np
 from packhorse.errors import PipelineError
 from packhorse.messages import count, show
 from packhorse.pipeline import Pipeline
+from packhorse.sources.pandas_index import check_index, is_series
 from packhorse.util import checks
 from packhorse.util.arrays import Ints
 
 _FEW_ROWS = 16
-
-
-def is_series(values: Any) -> bool:
-    """Return whether something is a Series of pandas, without importing that."""
-    return hasattr(values, "iloc") and getattr(values, "ndim", 0) == 1
 
 
 def check_lined_up(name: str, values: Any, pipeline: Pipeline, total: int) -> None:
@@ -26,21 +22,8 @@ def check_lined_up(name: str, values: Any, pipeline: Pipeline, total: int) -> No
             f"{name} must have one value for each of the {count(total, 'row')}, found "
             f"{len(values):,}. Make it from these very rows, or pair by a key with .join()."
         )
-    if not is_series(values):
-        return
-    rows, provenance = np.arange(total), pipeline.source.provenance
-    if not np.array_equal(values.index, rows):
-        cause = f"its index begins {show(values.index[:4].tolist())} and does not count the rows"
-    elif len(provenance.root) == total and not np.array_equal(
-        provenance.numbers(pipeline.first_epoch.rows_at(rows)), rows
-    ):
-        cause = "the rows have been shuffled or sorted since they were read"
-    else:
-        return
-    raise PipelineError(
-        f"{name} is a pandas Series, and {cause}, so its values may belong to other rows. If they "
-        "are in the order of these rows, pass series.to_numpy(). If not, pair by a key with .join()."
-    )
+    if is_series(values):
+        check_index(name, values, pipeline.source, pipeline.first_epoch.rows_at(np.arange(total)))
 
 
 def chosen_rows(given: Any, pipeline: Pipeline, total: int) -> Ints:

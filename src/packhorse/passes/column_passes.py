@@ -22,6 +22,7 @@ from packhorse.sources.columns import (
     missing_in,
     plain_values,
 )
+from packhorse.sources.pandas_index import check_index
 from packhorse.sources.sequences import sequences_of
 from packhorse.sources.table_steps import missing_value, numbers_in
 from packhorse.sources.visit import Visit
@@ -32,6 +33,8 @@ from packhorse.util.compare import spelled
 _NUMBER = re.compile(r"[-+]?(\d{1,99}[.,]?\d*|[.,]\d+)([eE][-+]?\d\d?)?", re.ASCII)
 _BOOLEANS = {"true": True, "false": False}
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N")
+_FILL_IN = "Fill it in with .fill_missing(), or leave such rows out with .drop_missing()."
+_ONE_CLASS = "Give each row one value, such as the rarest of its tags."
 _FIRST_ROWS, _MOST_ROWS, _BYTES = 16, 16384, 16 << 20
 
 
@@ -82,6 +85,7 @@ def _values_of_argument(
             f"{name} must name a column, or have one value for each of the "
             f"{count(len(source), 'row')}, found {show(given)}."
         )
+    check_index(f"{name}=", given, source)
     values = as_numpy(given) if is_array(given) else list(given)
     if isinstance(values, np.ndarray) and values.dtype.kind not in "biuf":
         values = values.tolist()
@@ -90,10 +94,13 @@ def _values_of_argument(
         yield np.arange(start, start + len(some)), some, f"{name}="
 
 
-def classes_of(source: Source, name: str, given: Any) -> tuple[Ints, list[Any]]:
+def classes_of(
+    source: Source, name: str, given: Any, several: str = _ONE_CLASS
+) -> tuple[Ints, list[Any]]:
     """Return each row's class number, and the sorted distinct values that those numbers index.
 
     ``given`` is a column's name or one value a row, and ``name`` is the argument that it came in.
+    ``several`` is the way out for a row that has a list.
     """
     if isinstance(given, str):
         source.info.about.check_as_written(given, shown=name == "column")
@@ -103,10 +110,12 @@ def classes_of(source: Source, name: str, given: Any) -> tuple[Ints, list[Any]]:
         values = plain_values(column)
         plain = set(map(type, values)) <= {str, int, bool} and "" not in values
         if not plain and (row := _first_non_class(values)) is not None:
+            found, remedy = "a missing value", _FILL_IN
+            if not blank_in([values[row]])[0]:
+                found, remedy = show(values[row]), several
             raise DataError(
                 f"{place_in(source, rows, row)}, {where}: expected one name or number, "
-                f"found {'a missing value' if blank_in([values[row]])[0] else show(values[row])}. "
-                "Fill it in with .fill_missing(), or leave such rows out with .drop_missing()."
+                f"found {found}. {remedy}"
             )
         new = [value for value in dict.fromkeys(values) if value not in seen]
         seen.update(zip(new, range(len(seen), len(seen) + len(new)), strict=True))

@@ -16,6 +16,7 @@ from packhorse.sources.base import Call, Source
 from packhorse.sources.columns import Columns, count_images, plain_values
 from packhorse.sources.mapped import Mapped, kept_rows
 from packhorse.sources.operators import Operator
+from packhorse.sources.pandas_index import check_index
 from packhorse.sources.planned import Planned
 from packhorse.sources.randomness import seeded
 from packhorse.sources.runs import read_in_runs
@@ -73,6 +74,7 @@ def copy_lengths(source: Source, lengths: Any, name: str = "lengths") -> Ints:
             f"{name} must have one number, not negative, for each of the {len(source):,} rows; "
             f"found {len(known):,}, of which the least is {known.min(initial=0):,}."
         )
+    check_index(f"{name}=", lengths, source)
     return known
 
 

@@ -11,6 +11,7 @@ from packhorse.errors import DataError
 from packhorse.messages import IN_MEMORY, count, listing, show
 from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.column_data import ArrayColumn, ArrowColumn, ColumnData, ObjectColumn
+from packhorse.sources.pandas_index import check_index, is_series
 from packhorse.sources.schema import Schema
 from packhorse.sources.stored import StoreSource
 from packhorse.sources.table import ColumnarSource
@@ -29,6 +30,8 @@ _JOINED_BYTES = 256 << 20
 
 class MemorySource(ColumnarSource):
     """A source of columns that are in memory, and are all of one length."""
+
+    _rebuilt = (*ColumnarSource._rebuilt, "pandas_index")
 
     def __init__(self, columns: list[ColumnData], about: DatasetMetadata | None = None) -> None:
         if not columns:
@@ -95,7 +98,13 @@ def from_columns(columns: Any) -> Source:
     if library == "datasets":
         return _from_datasets(columns)
     if isinstance(columns, Mapping):
-        return MemorySource([_held(name, values) for name, values in columns.items()])
+        held = MemorySource([_held(name, values) for name, values in columns.items()])
+        for name in (name for name, values in columns.items() if is_series(values)):
+            if held.pandas_index is not None:
+                check_index(f"Column {show(name)}", columns[name], held)
+            if held.pandas_index is None or np.array_equal(held.pandas_index, range(len(held))):
+                held.pandas_index = columns[name].index
+        return held
     if not hasattr(columns, "__arrow_c_stream__"):
         raise DataError(
             f"from_dict takes a dict of columns or a table, found {show(columns)}. For a list of "
@@ -108,7 +117,9 @@ def from_columns(columns: Any) -> Source:
             table = pa.table(columns)
     except (pa.ArrowException, ValueError) as error:
         raise DataError(f"The table can't be read: {error}.") from None
-    return _from_table(table, DatasetMetadata(IN_MEMORY))
+    source = _from_table(table, DatasetMetadata(IN_MEMORY))
+    source.pandas_index = columns.index if library == "pandas" else None
+    return source
 
 
 def _has_named_index(frame: Any) -> bool:
@@ -127,7 +138,7 @@ def _from_datasets(dataset: Any) -> Source:
     return _from_table(dataset.with_format("arrow")[:], DatasetMetadata(IN_MEMORY, classes=classes))
 
 
-def _from_table(table: pa.Table, about: DatasetMetadata) -> Source:
+def _from_table(table: pa.Table, about: DatasetMetadata) -> ColumnarSource:
     """Make a source of an Arrow table. Its chunks are joined, in the cache if they are large."""
     if len(set(table.column_names)) < table.num_columns:
         raise DataError(f"Column names must differ, found {listing(table.column_names)}.")

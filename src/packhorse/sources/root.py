@@ -30,6 +30,8 @@ class Root(Source, Provenance):
     """If each row is a file of media, the folder that holds them."""
     remote: "Remote | None" = None
     """What fetches the files that rows name, if those lie on another machine."""
+    pandas_index: Any = None
+    """The index of the frame that the rows came from, by which a Series is known to be theirs."""
     fetches_file_names = False
     """Whether ``file_names`` costs a download."""
 
@@ -80,7 +82,9 @@ class Root(Source, Provenance):
 
     def unit_of(self, file: int) -> str:
         """Return what a row is in one of the files: a "line", a "row", or the whole "file"."""
-        return self.info.about.origin_unit
+        about = self.info.about
+        runs = (unit for first, unit in reversed(about.origin_units) if first <= file)
+        return next(runs, about.origin_unit)
 
     def name_of(self, number: int) -> str:
         """Name a row that came from no line of a file, for an error message."""
@@ -92,7 +96,7 @@ class Root(Source, Provenance):
 
     def shown_files(self) -> Sequence[str]:
         """Return the names of the files that a report may show."""
-        return self.file_names
+        return () if self.info.about.private_files else self.file_names
 
     def local_paths(self) -> list[str]:
         """Return the files and folders on this machine that a report must never overwrite."""

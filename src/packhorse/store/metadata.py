@@ -146,6 +146,12 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
     normalized: tuple[str, ...] = ()
     """The columns of images that ``normalize`` has made arrays of, channels by height by width."""
     speech: Speech | None = None
+    origin_units: tuple[tuple[int, str], ...] = ()
+    """If ``origin_unit`` is not that of all files, the first file of each run with its unit."""
+    folders: dict[str, str | None] = {}
+    """For each joined column of text, the folder where its paths begin, or None if rows differ."""
+    private_files: bool = False
+    """Whether the rows' files lie beside DICOM files, and so may be named after patients."""
 
     def check_as_written(self, column: str, *, shown: bool = True) -> None:
         """Refuse to use a column's values as names if reading them as numbers lost a spelling.
@@ -174,6 +180,7 @@ class DatasetMetadata(msgspec.Struct, frozen=True, omit_defaults=True):
             group=next((new for new, old in names.items() if old == self.group), None),
             classes={new: self.classes[old] for new, old in names.items() if old in self.classes},
             rates={new: self.rates[old] for new, old in names.items() if old in self.rates},
+            folders={new: self.folders[old] for new, old in names.items() if old in self.folders},
             respelled={n: self.respelled[old] for n, old in names.items() if old in self.respelled},
             normalized=tuple(new for new, old in names.items() if old in self.normalized),
             boxes={
