@@ -23,6 +23,7 @@ def nifti(path, array, affine=None):
 
 def pairs(folder, depths=(4, 7, 3, 5, 6), plane=(6, 5), **options):
     """Scans "P0", "P1" and so on, whose masks are their images modulo 3."""
+    folder.mkdir(exist_ok=True)
     arrays = [voxels(n, (*plane, depth)) for n, depth in enumerate(depths)]
     paths = {
         "image": [nifti(folder / f"ct_{n}.nii.gz", a) for n, a in enumerate(arrays)],

@@ -122,7 +122,7 @@ def test_a_state_and_a_cache_know_each_dataset():
 def test_scans_that_were_opened_apart_are_refused_until_their_slices_are_cached(tmp_path):
     scans = pairs(tmp_path, (2, 1))[0]
     a, b = scans.slices(), scans.slices()
-    with pytest.raises(ph.PipelineError, match=r"in one ph\.volumes"):
+    with pytest.raises(ph.PipelineError, match="before they are cut"):
         ph.concat([a, b])
     assert list(ph.concat([a.cache(), b.cache()])["slice"]) == [0, 1, 0] * 2
 
@@ -136,3 +136,13 @@ def test_the_parts_of_a_split_of_scans_can_be_cut_together(tmp_path):
     ]
     with pytest.raises(ph.PipelineError, match="is given the split"):
         ph.Standardizer.fit(ph.concat([parts["val"], parts["test"]]), "shape")
+
+
+def test_a_cached_row_keeps_the_unit_of_its_file(tmp_path):
+    (tmp_path / "a.csv").write_text("n\n1\n")
+    pq.write_table(pa.table({"n": [2]}), tmp_path / "b.parquet")
+    parts = [ph.read(tmp_path / "a.csv"), one([0]).rename_columns({"x": "n"})]
+    data = ph.concat([*parts, ph.read(tmp_path / "b.parquet")])
+    for each in (data, data.cache(), ph.concat([data.cache(), parts[0]])):
+        assert each.origin(0).endswith("a.csv, line 2")
+        assert each.origin(2).endswith("b.parquet, row 1")

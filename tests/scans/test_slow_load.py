@@ -5,7 +5,7 @@ import time
 
 import numpy as np
 import pytest
-from scan_files import voxels
+from scan_files import made, voxels
 
 import packhorse as ph
 
@@ -19,7 +19,7 @@ def meeting(folder):
 
     def load(number):
         time.sleep(0.1)
-        if number < 6 or os.getpid() == trainer:  # The trainer samples whole scans one by one.
+        if number < 6 or os.getpid() == trainer:
             return voxels(number, SHAPE)
         (folder / f"began {number}").touch()
         for _ in range(500):
@@ -70,3 +70,12 @@ def test_a_slow_load_that_can_not_move_to_a_process_stays(needs):
     found = images(ph.volumes(range(6), load=load, shapes=SHAPE).slices().batch(2))
     assert np.unique(found).tolist() == [1, 2, 3, 4, 5, 6]
     assert sorted(calls) == list(range(6))
+
+
+def test_the_first_batch_of_whole_scans_loads_no_others():
+    scans, calls = made([2] * 8, columns={"visits": [[1]] * 7 + [[1, 2]]})
+    batches = scans.apply(ph.Intensity.per_scan()).batch(2)
+    calls.clear()
+    batch = next(iter(ph.Loader(batches, workers=0)))
+    assert set(calls) == {0, 1}
+    assert set(batch) == {"image", "volume", "shape", "visits", "visits_mask"}

@@ -70,6 +70,12 @@ SOURCES = {
     "concat": lambda folder: ph.concat(
         [parquet_file(folder), ph.read(write_jsonl(folder / "a.jsonl", ROWS[:11]))]
     ),
+    "concat scans": lambda folder: ph.concat(
+        [
+            pairs(folder, (3, 5, 2), (2, 3), ids=None, columns={"age": range(3)})[0].cache(),
+            pairs(folder / "b", (4, 2), (2, 3), ids=None, columns={"age": range(2)})[0],
+        ]
+    ),
     "concat documents": lambda folder: ph.concat(
         [documents([3, 0, 17, 1]), documents([5, 1, 9, 2] * 3).save(folder / "s")]
     ),

@@ -1,13 +1,16 @@
 """``ph.concat``, which puts Datasets end to end."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from itertools import accumulate
 
 from packhorse.api.dataset import Dataset
 from packhorse.api.mix import merge_metadata
 from packhorse.errors import PipelineError
 from packhorse.messages import listing, printable, show
 from packhorse.pipeline import Pipeline
+from packhorse.scans.joined import join_scans
 from packhorse.scans.pieces import axes_of_space
+from packhorse.scans.reader import scan_source_of
 from packhorse.sources.base import Source
 from packhorse.sources.concatenated import Concatenated, as_one_selection, part_name
 from packhorse.store.metadata import DatasetMetadata
@@ -66,15 +69,18 @@ def _check_rows_only(data: Dataset) -> None:
 
 
 def _concatenated(parts: dict[str, Source]) -> Source:
-    if any(axes_of_space(each) is not None for each in parts.values()):
-        raise PipelineError(
-            "Scans are put together as they are opened, so that they get one spacing and their own "
-            "ids. List them all in one ph.volumes([...]). Parts of that can be concatenated before "
-            "they are changed or cut, and any slices after .cache()."
-        )
     parts = {name: each for name, each in parts.items() if len(each)} or parts
+    scans = [scan_source_of(each) is not None for each in parts.values()]
+    if not all(scans) and any(axes_of_space(each) is not None for each in parts.values()):
+        raise PipelineError(
+            "Scans are concatenated with other whole scans, before they are cut. Write "
+            "ph.concat([a, b]).slices(), or concatenate slices after their .cache()."
+        )
     _check_columns(parts)
-    return Concatenated(parts, _metadata(parts))
+    if not all(scans):
+        return Concatenated(parts, _metadata(parts))
+    first = next(iter(parts.values()))
+    return join_scans(parts, _metadata(parts)) if len(first) else first
 
 
 def _check_columns(parts: dict[str, Source]) -> None:
@@ -116,7 +122,21 @@ def _metadata(parts: dict[str, Source]) -> DatasetMetadata:
         source=printable(" and ".join(labels[:2]) + " and more" * (len(labels) > 2)),
         base=bases.pop() if len(bases) == 1 else "",
         origin_unit=next(iter(units), "file"),
+        origin_units=_units(parts.values()),
         group=next((about.group for about in each if about.group), None),
         respelled={name: fact for about in each for name, fact in about.respelled.items()},
         category_ids=category_ids.pop() if len(category_ids) == 1 else (),
+    )
+
+
+def _units(parts: Collection[Source]) -> tuple[tuple[int, str], ...]:
+    """Say what a row is in each run of the parts' files, if that differs."""
+    each = [part.info.about.origin_units or ((0, part.info.about.origin_unit),) for part in parts]
+    if len({unit for runs in each for _, unit in runs}) == 1:
+        return ()
+    starts = accumulate((len(part.provenance.file_names) for part in parts), initial=0)
+    return tuple(
+        (start + file, unit)
+        for start, runs in zip(starts, each, strict=False)
+        for file, unit in runs
     )

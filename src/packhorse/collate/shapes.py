@@ -69,7 +69,7 @@ class ShapeProbe:
         return name in self.shapes(source).time_last
 
     def _batch_of_one(self, source: Source, trace: Trace, rows: Ints) -> Any:
-        fetched = source.fetch(rows, Visit(0, 0, rows, trace))
+        fetched = source.fetch(rows, Visit(0, 0, rows, trace, shapes_only=not source.info.calls))
         if isinstance(fetched, list) and not isinstance(fetched[0], Mapping):
             return stack_rows(fetched, str, ragged=True)
         row = {}

@@ -96,6 +96,8 @@ class ScanSource(Root):
     """The spacing that all scans are resampled to, if any."""
     spacing_given = False
     """Whether the user chose that spacing by its numbers."""
+    cropped = False
+    """Whether each scan's borders of zeros are trimmed."""
     resamplings: list[Resampling] | None = None
     """How each scan is cropped and resampled. ``shapes`` and ``affines`` are those afterwards."""
 
@@ -159,6 +161,10 @@ class ScanSource(Root):
 
     def user_affine(self, number: int) -> Any:
         """Return the affine that the user's ``load`` gives a scan, unchecked, or None."""
+        return None
+
+    def channel_count(self, column: str) -> int | None:
+        """Count the channels of a column of voxels, if that is known without decoding."""
         return None
 
     def decoded_weights(self, numbers: Ints, shapes: Ints) -> Ints:
@@ -262,7 +268,8 @@ class ScanSource(Root):
 
 
 def _visit_of_row(visit: Visit, at: int) -> Visit:
-    return Visit(visit.seed, visit.epoch, visit.draws[at : at + 1], visit.trace)
+    draws = visit.draws[at : at + 1]
+    return Visit(visit.seed, visit.epoch, draws, visit.trace, shapes_only=visit.shapes_only)
 
 
 def parse_shapes(given: Any, listing: ScanListing, rows: Ints) -> Ints:

@@ -204,7 +204,7 @@ class FileScans(ScanSource):
 
     def resample(self, boxes: Ints | None, spacing: Array | Literal["median"] | None) -> None:
         """Have each scan cropped to its box, and brought to a spacing, whenever it is decoded."""
-        self.spacing_given = isinstance(spacing, np.ndarray)
+        self.spacing_given, self.cropped = isinstance(spacing, np.ndarray), boxes is not None
         if isinstance(spacing, str):
             spacing = np.median([spacing_of(each) for each in self.affines], axis=0).round(6)
         boxes = np.hstack([0 * self.shapes, self.shapes]) if boxes is None else boxes
@@ -242,10 +242,12 @@ class FileScans(ScanSource):
     def file_affine(self, number: int) -> Array:
         return self.scans[number].first.header.affine.copy()
 
+    def channel_count(self, column: str) -> int:
+        return self.scans[0].channel_count(column, self.options)
+
     def decoded_weights(self, numbers: Ints, shapes: Ints) -> Ints:
         voxel_bytes = sum(
-            self.scans[0].channel_count(name, self.options)
-            * (1 if name in self.options.masks else 4)
+            self.channel_count(name) * (1 if name in self.options.masks else 4)
             for name in self.listing.paths
         )
         return np.asarray(shapes.prod(axis=1) * self.times[numbers] * voxel_bytes)

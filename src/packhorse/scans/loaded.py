@@ -25,7 +25,7 @@ from packhorse.sources.code_digest import digest_settings
 from packhorse.sources.code_names import code_outline, name_of
 from packhorse.sources.columns import Fetched
 from packhorse.sources.randomness import seeded
-from packhorse.sources.schema import Schema, field_of
+from packhorse.sources.schema import Role, Schema, field_of
 from packhorse.sources.user import UserCode
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
@@ -96,10 +96,20 @@ class LoadedScans(ScanSource, UserCode):
             for name, value in row.items()
         )
 
+    @property
+    def _known_arrays(self) -> list[str]:
+        """The columns that ``load`` gives, if all are voxels whose whole shape the plan has."""
+        names = [name for name in self.schema.names if name not in self.cheap_columns]
+        voxels = self.schema.having(Role.VOLUME, Role.MASK)
+        return names if self.options.fourth is None and set(names) <= set(voxels) else []
+
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
         return self.read(rows, None, visit)
 
     def decode(self, row: int, columns: Sequence[str] | None, visit: Visit) -> dict[str, Any]:
+        if visit.shapes_only and (names := self._known_arrays):
+            blank = [np.zeros(self.shapes[row], np.uint8)]
+            return {name: self._volume(name, blank) for name in names}
         paths, found = self.listing.paths, {}
         for name in (name for name in paths if len(paths) == 1 or name in (columns or paths)):
             where = f"{self.name_of(row)}, column {show(name)}"

@@ -169,7 +169,8 @@ class ScanReader:
         self, row: int, visit: Visit, only: Sequence[str] | None = None
     ) -> tuple[dict[str, Volume], Columns]:
         """Decode a scan, and return its volumes with all the columns as they were read."""
-        rows = np.array([row])
+        # What is cut from a scan is kept for other reads, so no zeros may stand for it.
+        rows, visit = np.array([row]), replace(visit, shapes_only=False)
         if not self.mapped:
             found: Any = self.source.read(rows, only, replace(visit, stored_voxels=True))
             kept = {n: c[0] for n, c in found.items() if type(c) is list and type(c[0]) is Volume}

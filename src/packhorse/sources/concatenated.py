@@ -192,10 +192,6 @@ class Concatenated(Root):
         pieces, back = self._each(rows, origins_of)
         return pa.concat_tables(pieces).take(back)
 
-    def unit_of(self, file: int) -> str:
-        number = int(np.searchsorted(self._files[1], file, "right")) - 1
-        return self._roots[number].unit_of(file - int(self._files[1][number]))
-
     def name_of(self, number: int) -> str:
         (((part, own),), _) = by_block(self._bounds, np.array([number]))
         return f"{self._parts[part].provenance.place(int(own[0]))} of {self._names[part]}"

@@ -77,6 +77,8 @@ class Visit:
     """Whether the reader is a map, and so may see the source's ``map_only_column``."""
     deferred: bool = False
     """Whether the reader also takes images that are yet to be made: a ``Picture`` or a ``RawImage``."""
+    shapes_only: bool = False
+    """Whether the reader looks only at shapes, so that zeros may stand for a scan's voxels."""
 
 
 def spread(visit: Visit, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
