@@ -1,8 +1,9 @@
 """Users' text, made safe to stand in a message: short, printable and without credentials."""
 
+import os
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 IN_MEMORY = "data in memory"
@@ -26,6 +27,9 @@ _SECRET = re.compile(
 
 DICOM_ENDINGS = (".dcm", ".dicom", ".ima")
 """The endings of files that are often named after a patient, and so are not named in messages."""
+_USUAL_ENDING = r"\.(dcm|dicom|ima|png|jpe?g|tiff?|bmp|gif|pdf|txt|csv|xlsx|xml|json|zip)"
+_EXPORT = re.compile(r"(dicom:series-[0-9a-f]{16}):[\w.:-]*")
+"""What follows a series' pseudonym in ``ph.dicom_series`` spells the path of the export."""
 
 
 def redacted(text: str) -> str:
@@ -36,6 +40,8 @@ def redacted(text: str) -> str:
     >>> redacted("at https://me:pw@host/a?size=2&se=2030-01&sig=f00: status 403")
     'at https://***@host/a?size=2&se=***&sig=***: status 403'
     """
+    if "dicom:" in text:
+        text = _EXPORT.sub(r"\1:***", text)
     if ":/" in text or ":\\" in text:
         text = _QUERY.sub(
             lambda url: url[1] + _VALUE.sub("***", url[2]), _USER.sub(r"\1***@", text)
@@ -95,6 +101,32 @@ def listing(values: Iterable[object], most: int = 20) -> str:
     items = list(values)
     more = f" and {len(items) - most:,} more" if len(items) > most else ""
     return (", ".join(map(show, items[:most])) or "none") + more
+
+
+def has_dicom(names: Iterable[str]) -> bool:
+    """Return whether any of some files has an ending of DICOM's."""
+    return any(name.lower().endswith(DICOM_ENDINGS) for name in names)
+
+
+def file_listing(names: Iterable[str], among: Collection[str], private: bool = False) -> str:
+    """List a few of the files ``among`` which they lie. Beside DICOM, they go by number and ending.
+
+    >>> file_listing(["roe.png"], ["roe.png", "doe.dcm"])
+    "file 2 (.png) of 2, in the order of their paths, which may hold patients' names"
+    """
+    names = list(names)
+    if not private and not has_dicom(among):
+        return listing(names, 3)
+    order, each = sorted(among), []
+    for name in names[:3]:
+        ending = os.path.splitext(name)[1]
+        known = re.fullmatch(_USUAL_ENDING, ending.lower())
+        each.append(f"file {order.index(name) + 1:,}" + f" ({ending})" * bool(known))
+    more = f" and {len(names) - 3:,} more" * (len(names) > 3)
+    return (
+        f"{', '.join(each)}{more} of {len(order):,}, in the order of their paths, which may hold "
+        "patients' names"
+    )
 
 
 def count(number: int, noun: str) -> str:

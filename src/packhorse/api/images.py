@@ -124,6 +124,7 @@ class ImageOperators(ColumnOperators):
                 shape,
                 fit,
                 remote=self._remote,
+                private=self._pipeline.source.info.about.private_files,
                 page=page,
                 window=window,
             )

@@ -297,6 +297,10 @@ def merge_metadata(
                         f"Column {show(column)} must have the same {what} in every source, and does "
                         f"not in {show(name)}. Read them all with the same {what}=."
                     )
+    joined = {name for about in abouts.values() for name in about.folders}
+    folders = {
+        name: {about.folders.get(name) for about in abouts.values()} for name in sorted(joined)
+    }
     return DatasetMetadata(
         printable(f"a mixture of {', '.join(abouts)}"),
         _merge_vocabularies([*known.values()] or [next(iter(abouts.values())).vocabulary], ends),
@@ -304,6 +308,8 @@ def merge_metadata(
         classes=classes,
         rates=rates,
         speech=speech.pop(),
+        folders={name: found.pop() if len(found) == 1 else None for name, found in folders.items()},
+        private_files=any(about.private_files for about in abouts.values()),
         boxes=boxes,
         normalized=tuple(sorted({name for each in abouts.values() for name in each.normalized})),
         boxes_on=next(iter(abouts.values())).boxes_on,

@@ -39,6 +39,7 @@ def read_paired(paths: Mapping[Any, Any], options: ReadOptions) -> Dataset:
             None,
             "crop",
             remote=folders.remote,
+            private=folders.info.about.private_files,
             page=given["page"],
             images=others,
             drawn_on=options.drawn_on,

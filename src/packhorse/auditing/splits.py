@@ -34,6 +34,7 @@ from packhorse.sources.block_source import is_redrawn
 from packhorse.sources.columns import rows_of
 from packhorse.sources.operators import descend, operators
 from packhorse.sources.randomness import seeded
+from packhorse.sources.schema import Role
 from packhorse.sources.selected import Selected
 from packhorse.sources.visit import Visit
 from packhorse.store.layout import single
@@ -105,7 +106,7 @@ class Split:
     def _leave_out(self, faults: Faults) -> None:
         source = self.pipeline.source
         self.unreadable = [
-            Example(self.name, int(self.numbers(row)), source.provenance.origin(row), cause)
+            Example(self.name, int(self.numbers(row)), source.provenance.shown_origin(row), cause)
             for row, cause in faults
         ]
         if faults:
@@ -160,6 +161,9 @@ class Split:
         rows, source = np.array([row]), self.source
         visit = Visit(0, 0, rows, undecoded=not source.info.user_code)
         values = rows_of(seeded(0, lambda: source.read(rows, list(columns) or None, visit)))[0]
+        if source.info.about.private_files:  # Undecoded, its images are paths.
+            media = source.schema.having(Role.IMAGE, Role.MASK)
+            values = {name: "(a file)" if name in media else v for name, v in values.items()}
         texts = [_brief(v) if len(values) == 1 else f"{k}: {_brief(v)}" for k, v in values.items()]
         text = redacted("; ".join(texts))
         text = text if len(text) <= _SHOWN else text[:_SHOWN] + "..."
@@ -167,7 +171,7 @@ class Split:
 
     def quote(self, row: int, text: str = "", remark: str = "") -> Example:
         """Make an example that shows a row by the given text."""
-        origin = self.source.provenance.origin(int(row))
+        origin = self.source.provenance.shown_origin(int(row))
         return Example(self.name, int(self.numbers(row)), origin, redacted(text), remark)
 
     def finding(

@@ -12,7 +12,7 @@ from typing import Any
 
 from packhorse.errors import DataError, warn
 from packhorse.formats import splits
-from packhorse.formats.dicom import is_part_of_scan
+from packhorse.formats.dicom import is_part_of_scan, may_name_patient
 from packhorse.formats.registry import FORMATS, MEDIA
 from packhorse.io.file import (
     COMPRESSIONS,
@@ -25,7 +25,7 @@ from packhorse.io.file import (
     unreadable,
 )
 from packhorse.io.remote.client import is_url, public_name
-from packhorse.messages import count, listing, printable, show
+from packhorse.messages import count, file_listing, has_dicom, listing, printable, show
 from packhorse.store.manifest import NAME as MANIFEST
 from packhorse.store.manifest import is_store
 from packhorse.util.background import side_by_side
@@ -97,9 +97,9 @@ def discover(
         raise DataError("No file was given: the list of paths is empty.")
     for real, times in Counter(file.real for file in files).items():
         if times > 1:
+            which = "A DICOM file" if may_name_patient(real) else printable(real)
             raise DataError(
-                f"{printable(real)} is named {times} times, which would repeat its rows. "
-                "Name each file once."
+                f"{which} is named {times} times, which would repeat its rows. Name each file once."
             )
     if wanted is not None:
         return files, wanted
@@ -127,8 +127,9 @@ def discover(
             'If this is one of them, name it, as in format="text".'
         )
     if len(examples) > 1:
+        found = listing(examples if has_dicom(names) else examples.values())
         raise DataError(
-            f"The files must have one format, found {listing(examples.values())}. Choose with a "
+            f"The files must have one format, found {found}. Choose with a "
             'pattern such as "*.jsonl", or with format=.'
         )
     return files, examples.popitem()[0]
@@ -270,9 +271,10 @@ def _without_strays(path: str, names: list[str], wanted: str | None) -> list[str
         kept = [name for name in names if is_metadata(name) or format_of(name) == wanted]
     strays = [name for name in set(names).difference(kept) if not _is_note(name)]
     if strays:
+        private = any(map(may_name_patient, sorted(strays)[:3]))
         warn(
             f"{printable(path)}: left out {count(len(strays), 'file')} in another format than "
-            f"{wanted}: {listing(sorted(strays), 3)}."
+            f"{wanted}: {file_listing(sorted(strays), names, private)}."
         )
     return kept
 

@@ -11,7 +11,7 @@ from packhorse.formats.files import Files
 from packhorse.formats.folders import check_plain
 from packhorse.formats.registry import Media
 from packhorse.io.file import File
-from packhorse.messages import count, listing, printable, show
+from packhorse.messages import count, file_listing, has_dicom, listing, printable, show
 from packhorse.sources.base import Source, read_unplanned
 from packhorse.sources.columns import plain_values
 from packhorse.sources.selected import Projected, Selected
@@ -74,13 +74,14 @@ class MetadataFolder(Files):
                     if path in present or name is None:
                         continue
                     if not one_split or os.path.dirname(path) in media_folders:
+                        which = "a DICOM file" if has_dicom([path]) else show(name)
                         raise self._refusal(
-                            f"names {show(name)}, which is not among the folder's files",
+                            f"names {which}, which is not among the folder's files",
                             self.place(row),
                         )
                     kept[row] = False
         if unnamed:
-            some = listing(sorted(unnamed), 3)
+            some = file_listing(sorted(unnamed), present)
             raise self._refusal(f"has no row for {count(len(unnamed), 'file')}: {some}")
         return Projected(self if kept.all() else Selected(self, np.flatnonzero(kept)), names)
 

@@ -15,7 +15,7 @@ from packhorse.errors import DataError
 from packhorse.formats.files import base_of
 from packhorse.io.file import File
 from packhorse.io.file_digests import digest_file_samples, spaced_files
-from packhorse.messages import listing, printable
+from packhorse.messages import file_listing, has_dicom, listing, printable
 from packhorse.sources.arrow_rows import ArrowRows
 from packhorse.sources.base import Source
 from packhorse.sources.column_data import ArrowColumn, ColumnData
@@ -63,7 +63,8 @@ class Folders(MemorySource):
                 f"{printable(error.object)}: the name is not valid Unicode. Rename the file."
             ) from None
         data: list[ColumnData] = [ArrowColumn(pa.field(k, v.type), v) for k, v in arrays.items()]
-        super().__init__(data, DatasetMetadata(label, base=base_of(files)))
+        private = has_dicom(file.name for file in files)
+        super().__init__(data, DatasetMetadata(label, base=base_of(files), private_files=private))
         self._sizes_key = digest_bytes(np.array([file.size for file in files]))
         self._versions = digest([file.modified for file in files])
         self._few = spaced_files(files)
@@ -155,8 +156,8 @@ def _classes(folder: str, names: list[str], several: bool) -> list[str] | None:
         return None
     if loose:
         raise DataError(
-            f"{printable(folder)}: {listing(loose, 3)} must be in the folder of a class, as the other "
-            'files are. Move them, or leave them out with a pattern such as "*/*".'
+            f"{printable(folder)}: {file_listing(loose, names)} must be in the folder of a class, "
+            'as the other files are. Move them, or leave them out with a pattern such as "*/*".'
         )
     # macOS spells accents apart in names, and the classes must be the same on every system.
     classes = [unicodedata.normalize("NFC", name.split("/")[depth]) for name in names]

@@ -18,7 +18,7 @@ from packhorse.formats.pairing import closest_keys
 from packhorse.formats.resolve import find_paths
 from packhorse.io.file import File
 from packhorse.io.remote.client import is_url, public_name
-from packhorse.messages import count, listing, show
+from packhorse.messages import count, file_listing, has_dicom, listing, show
 from packhorse.util import checks
 
 _WILDCARD = re.compile(r"(\*\*/|\*+|\?|\[[^]/]+\])")
@@ -84,9 +84,9 @@ def mask_columns(found: dict[str, FoundData], labels: Any) -> list[str]:
     for name in masks:
         checks.has_column(name, found)
         if jpegs := [each.name for each in found[name].files if each.name.lower().endswith(_JPEG)]:
+            where = f"Column {show(name)}" if _is_private(found) else show(jpegs[0])
             raise DataError(
-                f"{show(jpegs[0])}: JPEG changes values along edges, so it can't hold class ids. "
-                f"{NO_IDS}"
+                f"{where}: JPEG changes values along edges, so it can't hold class ids. {NO_IDS}"
             )
     if others := [n for n in found if n not in masks and like_masks and re.search(like_masks, n)]:
         raise PipelineError(
@@ -94,6 +94,11 @@ def mask_columns(found: dict[str, FoundData], labels: Any) -> list[str]:
             f'Pass labels=[{listing([*masks, *others])}]. For pictures, use a name like "target".'
         )
     return masks
+
+
+def _is_private(found: dict[str, FoundData]) -> bool:
+    """Return whether any column has DICOM files, whose partners may bear patients' names too."""
+    return has_dicom(file.name for each in found.values() for file in each.files)
 
 
 def _own_files(found: dict[str, FoundData]) -> dict[str, list[File]]:
@@ -104,8 +109,9 @@ def _own_files(found: dict[str, FoundData]) -> dict[str, list[File]]:
             files[wide] = {k: file for k, file in files[wide].items() if k not in files[narrow]}
     for one, other in permutations(files, 2):
         if shared := sorted(files[one].keys() & files[other].keys()):
+            which = "one file" if _is_private(found) else show(files[one][shared[0]].name)
             raise DataError(
-                f"The columns {listing([one, other])} both have {show(files[one][shared[0]].name)}. "
+                f"The columns {listing([one, other])} both have {which}. "
                 'Tell them apart with patterns, such as "*.jpg" and "*_mask.png".'
             )
     for name, each in found.items():
@@ -117,7 +123,7 @@ def _pair(
     found: dict[str, FoundData], files: dict[str, list[File]], drop: bool
 ) -> dict[str, list[File]]:
     """Return the files of each column in the order of the first column's, with whole rows only."""
-    first, *others = files
+    (first, *others), private = files, _is_private(found)
     keys = {name: _keys(found[name].paths, some) for name, some in files.items()}
     partners = {first: dict(enumerate(files[first]))}
     for name in others:
@@ -127,10 +133,10 @@ def _pair(
             sides = [[*side, list(map(posixpath.basename, side[0]))] for side in sides]
         chosen = dict(zip((first, name), closest_keys(*sides), strict=True))
         for column, some in chosen.items():
-            _check_once(column, some, files[column])
+            _check_once(column, some, files[column], private)
         ours, theirs = (dict(zip(some, files[n], strict=True)) for n, some in chosen.items())
         if ours.keys() != theirs.keys() and (not drop or ours.keys().isdisjoint(theirs)):
-            raise _unpaired((first, name), ours, theirs)
+            raise _unpaired((first, name), ours, theirs, private)
         partners[name] = {row: theirs[key] for row, key in enumerate(ours) if key in theirs}
     if not (rows := sorted(set(partners[first]).intersection(*partners.values()))):
         raise DataError(f"No name is in all of the columns {listing(files)}. Check their paths.")
@@ -178,25 +184,26 @@ def _expression(pattern: str) -> re.Pattern[str]:
     return re.compile("".join(found) + r"((?:/.*)?)\.[^./]*", re.DOTALL)
 
 
-def _check_once(column: str, keys: list[str], files: list[File]) -> None:
+def _check_once(column: str, keys: list[str], files: list[File], private: bool) -> None:
     """Refuse two files of a column that have one name."""
     key, times = Counter(keys).most_common(1)[0]
     if times > 1:
         alike = [file.name for file, each in zip(files, keys, strict=True) if each == key]
         ending = os.path.splitext(alike[0])[1]
+        some = file_listing(alike, [file.name for file in files], private)
         raise DataError(
-            f"In column {show(column)}, {listing(alike, 3)} have the same name, and a row takes one "
+            f"In column {show(column)}, {some} have the same name, and a row takes one "
             f'file. Remove the others, or choose with a pattern, such as "**/*{ending}".'
         )
 
 
 def _unpaired(
-    columns: tuple[str, str], ours: dict[str, File], theirs: dict[str, File]
+    columns: tuple[str, str], ours: dict[str, File], theirs: dict[str, File], private: bool
 ) -> DataError:
     """Return the error that names the files of two columns which have no partner."""
     problems = [
         f"{show(column)} has {count(len(lone), 'file')} with no partner in {show(other)}: "
-        f"{listing(lone, 3)}."
+        f"{file_listing(lone, [file.name for file in own.values()], private)}."
         for column, other, own, rest in ((*columns, ours, theirs), (*columns[::-1], theirs, ours))
         if (lone := [file.name for key, file in own.items() if key not in rest])
     ]

@@ -11,7 +11,7 @@ from typing import IO, TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 
-from packhorse.errors import DataError, is_rows_fault
+from packhorse.errors import DataError, PipelineError, is_rows_fault
 from packhorse.formats.dicom import may_name_patient
 from packhorse.io.file import File, exists, find, open_local
 from packhorse.io.file_digests import digest_contents
@@ -47,6 +47,8 @@ class Decoder(Step):
     root: str | None
     remote: "Remote | None" = field(default=None, kw_only=True)
     """What fetches the files, if ``root`` is a URL."""
+    private: bool = field(default=False, kw_only=True, repr=False)
+    """Whether the files lie beside DICOM files, so that errors must not name them."""
 
     decodes = True
     noun: ClassVar[str]
@@ -112,7 +114,7 @@ class Decoder(Step):
         what = f"the {self.noun}"
         # The files of paired folders may differ only in their folders.
         own = os.path.basename(place) if "://" in place else place.lstrip("./")
-        if may_name_patient(item) and not os.path.isdir(item):
+        if self.private or (may_name_patient(item) and not os.path.isdir(item)):
             place = f"{place}, column {show(self.inputs[0])}"
         elif isinstance(item, str) and not item.endswith(own):
             place, what = f"{place}, column {show(self.inputs[0])}", show(item)
@@ -127,8 +129,7 @@ class Decoder(Step):
         """Return each row's bytes, full path or value as it is, with the columns that are consulted."""
         items = list(map(_content, values_of(self.inputs[0], columns[self.inputs[0]])))
         if any(isinstance(item, str) for item in items):
-            home = home_of(source, rows, self.inputs[0])
-            folders = [self.root] * len(items) if self.root else folders_of(*home)
+            folders = [self.root] if self.root else self._folders(items, source, rows)
             folders += folders[-1:] * (len(items) - len(folders))
             items = [
                 path_in(folder, item) if isinstance(item, str) else item
@@ -136,6 +137,23 @@ class Decoder(Step):
             ]
         others = {name: values_of(name, columns[name]) for name in self.consulted}
         return [(item, {k: v[at] for k, v in others.items()}) for at, item in enumerate(items)]
+
+    def _folders(self, items: list[Any], source: Source, rows: Ints) -> list[str]:
+        """Return the folder where each row's path begins, or one for all: that of its own table."""
+        name = self.inputs[0]
+        if (folder := source.info.about.folders.get(name)) is not None:
+            return [folder]
+        home, at = home_of(source, rows, name)
+        known = home.info.about.folders
+        if name in known if home is source else None in known.values():
+            paths = (item for item in items if isinstance(item, str) and "://" not in item)
+            if not all(os.path.isabs(os.path.expanduser(path)) for path in paths):
+                raise PipelineError(
+                    f"Column {show(name)} was joined from tables in several folders, and it is no "
+                    "longer known in which each path begins. Decode it before .cache(), .save(), "
+                    "ph.concat() or ph.mix(), or name one folder with root=."
+                )
+        return folders_of(home, at)
 
     def items(self, source: Source, rows: Ints) -> Iterator[list[MediaItem]]:
         """Read and locate many rows, some at a time."""

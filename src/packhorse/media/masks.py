@@ -58,8 +58,9 @@ class MaskDecoder(ImageDecoder):
         ):
             stored = size[::-1] if orientation > 4 else size
             if self.drawn_on is None and mask.size == stored == size:
+                where = place() if self.private else printable(image)
                 raise DataError(
-                    f"{printable(image)}: its EXIF tag turns or mirrors it, and its mask has no tag "
+                    f"{where}: its EXIF tag turns or mirrors it, and its mask has no tag "
                     "and fits either way. Pass "
                     'drawn_on="upright" if the masks are of the images as viewers show them, or '
                     'drawn_on="stored" if they are of the pixels in the files. ph.report shows which.'
@@ -67,7 +68,7 @@ class MaskDecoder(ImageDecoder):
             if mask.size == stored and self.drawn_on != "upright":
                 return _turned(mask, size, orientation)
         if mask.size != size:
-            hidden = may_name_patient(image)
+            hidden = self.private or may_name_patient(image)
             where, which = (place(), "") if hidden else (printable(image), f" {show(path)}")
             raise DataError(
                 f"{where}: the image is {size[1]} high and {size[0]} wide, but its mask"
@@ -88,7 +89,8 @@ class MaskDecoder(ImageDecoder):
             "Pass mode="
         )  # That would be the images' too.
         error = DataError(problem + NO_IDS) if other_mode else error
-        return super()._error_for(place if may_name_patient(item) else printable(item), item, error)
+        hidden = self.private or may_name_patient(item)
+        return super()._error_for(place if hidden else printable(item), item, error)
 
 
 def _turned(mask: Any, size: Size, orientation: int) -> Any:

@@ -67,7 +67,7 @@ def render_rows(
         fields = list(_fields(values, source, summary.texts, decode))
         if tokens is not None:
             fields += _as_tokens(_read_row(tokens, row)[TOKENS], values, decode)
-        shown.append((source.provenance.origin(row) or f"row {split.numbers(row):,}", fields))
+        shown.append((source.provenance.shown_origin(row) or f"row {split.numbers(row):,}", fields))
     kinds = {field.kind for _, fields in shown for field in fields}
     notes = [f"Only the first {_COLUMNS} columns are shown."] * (len(values) > _COLUMNS)
     if decode is None and any(field.name == TOKENS for field in fields):

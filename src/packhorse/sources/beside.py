@@ -1,5 +1,6 @@
 """The operator that puts more columns beside a source's own."""
 
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -50,6 +51,7 @@ class Beside(Operator):
             normalized=own.normalized + more.normalized,
             category_ids=own.category_ids or more.category_ids,
             group=own.group or more.group,
+            folders=own.folders | _folders_of_text(self._more),
             **{fact: getattr(more, fact) | getattr(own, fact) for fact in by_column},
         )
 
@@ -79,7 +81,8 @@ class Beside(Operator):
     @property
     def cache_key(self) -> str | None:
         keys = self.inner.cache_key, self._more.cache_key
-        return None if None in keys else digest("beside", keys)
+        folders = [each for each in _folders_of_text(self._more).items() if each[1] != ""]
+        return None if None in keys else digest("beside", keys, *folders)
 
     def sequences(self, column: str) -> Sequences | None:
         return (self._more if column in self._more.schema else self.inner).sequences(column)
@@ -113,7 +116,17 @@ class WithGaps(MemorySource):
             ArrowColumn(field_of(name, found[name].type, False), single(found[name]))
             for name in table.schema.names
         ]
-        super().__init__(columns, table.info.about)
+        super().__init__(columns, table.info.about.changed(folders=_folders_of_text(table)))
+
+
+def _folders_of_text(table: Source) -> dict[str, str | None]:
+    """Return the folder where the paths in each of a table's columns would begin, if there is one."""
+    texts = [f.name for f in table.schema if f.dtype is None or f.dtype.kind not in "biuf"]
+    about, root, folder = table.info.about, table.provenance.root, None
+    if texts and not root.fetches_file_names:
+        found = {os.path.dirname(os.path.join(about.base, name)) for name in root.file_names}
+        folder = None if len(found) > 1 else next(iter(found), "")
+    return {name: about.folders.get(name, folder) for name in texts}
 
 
 def only_selects_or_adds(source: Source) -> bool:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from packhorse.messages import DICOM_ENDINGS, printable
+from packhorse.messages import has_dicom, printable
 from packhorse.plan.permutation import Permutation
 from packhorse.sources.base import Source
 from packhorse.store.metadata import FILE, LINE
@@ -84,24 +84,26 @@ class Provenance(ABC):
 
     def place(self, row: int) -> str:
         """Describe where a row is for an error message: by its file and line, or by its number."""
-        return _to_show(self.origin(row)) or self.root.name_of(
-            int(self.numbers(np.array([row]))[0])
-        )
+        return self.shown_origin(row) or self.root.name_of(int(self.numbers(np.array([row]))[0]))
 
     def place_each(self, rows: Ints) -> list[str]:
         """Describe where each of many rows is, with one lookup of their origins."""
         origins = self.origins(rows) if len(rows) else None
-        known = (origins and _to_show(self.origin_in(origins, at)) for at in range(len(rows)))
+        known = (origins and self._to_show(self.origin_in(origins, at)) for at in range(len(rows)))
         return [each or self.place(row) for each, row in zip(known, rows.tolist(), strict=True)]
 
     def source_names(self, rows: Ints) -> list[str] | None:
         """Return the name of each row's source, if the rows are drawn from a mixture."""
         return None
 
+    def shown_origin(self, row: int) -> str | None:
+        """Return a row's origin for a message or a report, if it is known and may be shown."""
+        return self._to_show(self.origin(row))
 
-def _to_show(origin: str | None) -> str | None:
-    """Return an origin, unless it is a DICOM file, whose path may hold a patient's name."""
-    return None if origin is None or origin.lower().endswith(DICOM_ENDINGS) else origin
+    def _to_show(self, origin: str | None) -> str | None:
+        """Hide a DICOM file and those beside it, whose paths may hold a patient's name."""
+        hidden = origin is None or has_dicom([origin]) or self.root.info.about.private_files
+        return None if hidden else origin
 
 
 def places(source: Source, rows: Ints) -> Callable[[int], str]:

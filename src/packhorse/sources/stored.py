@@ -69,6 +69,7 @@ class ManifestSource(Root):
         chat = [] if about.chat is None else [about.chat.key]
         made: list[Any] = [[name, each.identity] for name, each in about.tokenized.items()]
         made += [["boxes", about.boxes, about.boxes_on, about.category_ids]] if about.boxes else []
+        made += [each for each in about.folders.items() if each[1] != ""]
         return digest(
             checksums, about.vocabulary.identity, about.classes, about.rates, *chat, *made
         )
