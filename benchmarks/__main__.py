@@ -14,6 +14,7 @@ BENCHMARKS = (
     "tokenizers",
     "sentence_pairs",
     "cold_start",
+    "warm_start",
     "packed",
     "kept",
     "windows",

@@ -165,11 +165,14 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        from packhorse.util.collector import no_collections
+
         if name == "testing":
             return importlib.import_module("packhorse.testing")
         if name not in _HOMES:
             raise AttributeError(f"module 'packhorse' has no attribute {name!r}")
-        globals()[name] = getattr(importlib.import_module(f"packhorse.{_HOMES[name]}"), name)
+        with no_collections():
+            globals()[name] = getattr(importlib.import_module(f"packhorse.{_HOMES[name]}"), name)
         return globals()[name]
 
     def __dir__() -> list[str]:

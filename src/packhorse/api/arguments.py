@@ -10,6 +10,7 @@ from packhorse.plan.overflow import OVERFLOWS
 from packhorse.plan.packers import method_for
 from packhorse.sources.windows import WindowShape
 from packhorse.util import checks
+from packhorse.util.collector import no_collections
 
 if TYPE_CHECKING:
     from packhorse.text.encoder import Encoder
@@ -93,6 +94,7 @@ def packer_of(
     )
 
 
+@no_collections()
 def encoder_for(tokenizer: Any, version: str | int | None) -> "Encoder":
     """Return the encoder for any tokenizer that ``tokenize`` takes."""
     from packhorse.fitted.vocab import Vocab

@@ -1,10 +1,8 @@
 """Encoding the chats of a source into a store, which later runs find again."""
 
-import gc
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -33,6 +31,7 @@ from packhorse.store.cache import cached
 from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.parts import Part, Position
 from packhorse.util.arrays import Ints
+from packhorse.util.collector import no_collections
 from packhorse.util.hashing import digest
 
 RowRuns = Callable[[int], Iterable[tuple[Ints, Columns]]]
@@ -148,27 +147,12 @@ class ResolveImagePaths(Step):
         return [] if has_bytes else images(rows)  # Bytes are not worth reading.
 
 
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    """Hold the garbage collector off, for the many objects that live until a run of rows is encoded.
-
-    It would take them for long-lived ones, and go through the whole heap of PyTorch and Transformers.
-    """
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 def chat_parts(
     source: Source, runs: RowRuns, encoder: ChatEncoder, position: Position
 ) -> Iterator[Part]:
     """Yield the parts of a store of chats, from a position on."""
     for rows, columns in runs(position[0] if position else 0):
-        with _no_collections():
+        with no_collections():
             encoded = encoder(columns, source, rows)
         images: Any = encoded.columns.pop(IMAGES) if encoder.takes_images else None
         table = table_of(encoded.columns, source.provenance.origins(rows))

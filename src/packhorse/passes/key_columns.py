@@ -11,7 +11,6 @@ from pyarrow import types
 from packhorse.errors import DataError
 from packhorse.messages import show
 from packhorse.passes.column_passes import read_columns
-from packhorse.scans.join_keys import scan_paths
 from packhorse.sources.base import Source
 from packhorse.sources.columns import Column, UntypedNumbers, plain_values
 from packhorse.sources.provenance import places
@@ -25,6 +24,8 @@ def key_column(source: Source, name: str) -> pa.Array:
 
     Images, sound and scans stand for their paths, and class ids for their names.
     """
+    from packhorse.scans.join_keys import scan_paths
+
     if (paths := scan_paths(source, name)) is not None:
         return pa.array(paths, TEXT)
     classes, where = source.info.about.classes.get(name), f"column {show(name)}"

@@ -274,7 +274,7 @@ def _numbers(array: pa.Array) -> Array | Ragged | None:
     if array.null_count:
         return None
     if layout.is_number(array.type):
-        return array.to_numpy(zero_copy_only=False)  # type: ignore[no-any-return]
+        return layout.numbers_in(array)
     items = _numbers(layout.items_in(array)) if is_list(array.type) else None
     if items is None or isinstance(items, Ragged) or not len(array) or items.ndim >= MOST_AXES:
         return None
@@ -295,7 +295,7 @@ def _token_runs(array: pa.Array) -> Ragged | None:
     array = array.cast(pa.large_list(array.type.value_type))
     if array.values.null_count:
         return None
-    return Ragged(array.values.to_numpy(), layout.offsets_in(array))
+    return Ragged(layout.numbers_in(array.values), layout.offsets_in(array))
 
 
 class ObjectColumn(ColumnData):

@@ -20,14 +20,18 @@ from pyarrow import types
 
 from packhorse.errors import DataError
 from packhorse.store.types import is_list
-from packhorse.util.arrays import Array
+from packhorse.util.arrays import Array, read_only
 
 VALID, OFFSETS, VALUES = ".valid", ".offsets", ".values"
 
 
 @cache
 def numpy_type(kind: pa.DataType) -> np.dtype[Any]:
-    """Return NumPy's type for one of Arrow's numbers. Arrow's own method for that imports pandas."""
+    """Return NumPy's type for one of Arrow's numbers. Arrow's own methods for that import pandas."""
+    if pa.types.is_floating(kind):
+        return np.dtype(f"f{kind.byte_width}")
+    if is_number(kind):
+        return np.dtype(str(kind))
     none: Array = pa.nulls(0, kind).to_numpy(zero_copy_only=False)
     return none.dtype
 
@@ -44,6 +48,15 @@ def _is_text(kind: pa.DataType) -> bool:
 def _item_stems(stem: str, kind: pa.DataType) -> tuple[str, str]:
     """Return the stems of a list's items: one for their values, and one for their validity."""
     return stem if is_number(kind.value_type) else stem + ".item", stem + ".item"
+
+
+def numbers_in(array: pa.Array) -> Array:
+    """Return numbers that have no nulls, as a view if NumPy can have one. It imports no pandas."""
+    if pa.types.is_boolean(array.type) or not len(array):
+        return np.asarray(array.to_numpy(zero_copy_only=False))
+    dtype = numpy_type(array.type)
+    view = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+    return read_only(view)
 
 
 def offsets_in(array: pa.Array) -> Array:

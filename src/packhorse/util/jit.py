@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from packhorse.util.numba_internals import extended_numba
+from packhorse.util.numba_internals import cached_kernel, extended_numba
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,7 +22,7 @@ def kernel(function: Callable[P, R]) -> Callable[P, R]:
         nonlocal compiled
         if compiled is None:
             try:
-                compiled = extended_numba().njit(function, nogil=True, cache=True)
+                compiled = cached_kernel(function)
             except RuntimeError:  # No folder can be written to, as in some containers.
                 compiled = extended_numba().njit(function, nogil=True)
         return compiled(*args)

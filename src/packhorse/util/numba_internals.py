@@ -1,13 +1,21 @@
-"""Two operations for kernels that Numba lacks, written in LLVM's own instructions.
+"""Two operations for kernels that Numba lacks, and a quicker way to load compiled kernels.
 
 Numba has no prefetch and no vector shuffle. They are emitted through llvmlite and the undocumented
 ``numba.core.cgutils``. If a release changes those, every kernel that uses them fails to compile.
+
+Before it loads machine code from its cache, Numba imports all that compiling could need, with SciPy
+and every plug-in. That takes most of a second, so it is put off until something must be compiled. If
+a release renames the methods for that, kernels load as slowly as any others.
 """
 
+import contextlib
 import functools
+import pickle
+from collections.abc import Callable
 from typing import Any
 
 from packhorse.util.arrays import Array
+from packhorse.util.collector import no_collections
 
 
 def prefetch(array: Array, start: int, stop: int) -> None:
@@ -25,7 +33,46 @@ def copy_tile(source: Array, target: Array, row: int, column: int, shift: int) -
     """
 
 
+class _KernelUnpickler(pickle.Unpickler):
+    """Reads a compiled kernel without importing the modules of the NumPy functions that it calls.
+
+    Numba keeps each function's module for its globals, which only code with Python objects reads.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if (module, name) != ("numba.core.environment", "_rebuild_env"):
+            return found
+        return lambda home, *rest: found(module if home.startswith("numba.np.") else home, *rest)
+
+
+def cached_kernel(function: Callable[..., Any]) -> Any:
+    """Return a function as Numba compiles it, with its machine code kept on disk."""
+    compiled = extended_numba().njit(function, nogil=True, cache=True)
+    with contextlib.suppress(AttributeError, ImportError):
+        from numba.core.runtime import rtsys
+
+        cache = compiled._cache
+        load, guard = cache._load_overload, cache._guard_against_spurious_io_errors
+        path_of = cache._cache_file._data_path
+
+        @no_collections()
+        def load_without_compiler(signature: Any, context: Any) -> Any:
+            rtsys.initialize(context)
+            with guard():
+                return load(signature, context)
+
+        def read(name: str) -> Any:
+            with open(path_of(name), "rb") as file:
+                return _KernelUnpickler(file).load()
+
+        cache.load_overload, cache._cache_file._load_data = load_without_compiler, read
+        compiled._compilation_chain_init_hook = lambda: None
+    return compiled
+
+
 @functools.cache
+@no_collections()
 def extended_numba() -> Any:
     """Import Numba, and teach it ``prefetch`` and ``copy_tile``."""
     import numba
