@@ -34,7 +34,10 @@ def released(folder):
 
 def run(options):
     corpus = write_corpus(options.folder / "warm", options.texts)
-    sources = {"Packhorse": Path(ph.__file__).parents[1], RELEASED: released(options.folder / "old")}
+    sources = {
+        "Packhorse": Path(ph.__file__).parents[1],
+        RELEASED: released(options.folder / "old"),
+    }
 
     def seconds(name):
         variables = {"PYTHONPATH": sources[name], "PACKHORSE_CACHE": options.folder / name}

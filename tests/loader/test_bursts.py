@@ -20,6 +20,7 @@ PIPELINES = {
     "packs": lambda: documents(LENGTHS).shuffle(2).pack(48, window=300).batch(2),
     "flat packs": lambda: documents(LENGTHS).shuffle(2).pack(48, layout="flat").batch(2),
     "windows": lambda: documents(LENGTHS).windows(16).shuffle(3).batch(4),
+    "long windows": lambda: documents(LENGTHS).windows(2048, stride=90).shuffle(3).batch(2),
     "windows with labels": lambda: documents(LENGTHS).windows(16, labels=True).batch(4),
 }
 

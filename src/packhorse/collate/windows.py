@@ -1,9 +1,11 @@
 """Windows as batches. Their source gives them in their final form, or as spans to pack."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from packhorse.collate.base import Collated, Collator, padding_row
+from packhorse.collate.base import Collated, Collator, LightBatch, padding_row
+from packhorse.collate.batch import Batch
 from packhorse.collate.fillers import empty_batch
 from packhorse.collate.packs import PackCollator
 from packhorse.collate.stack import stack_rows
@@ -18,6 +20,9 @@ from packhorse.sources.sequences import sequences_of
 from packhorse.sources.visit import Visit
 from packhorse.sources.windows import DocumentSpans, WindowShape
 from packhorse.util.arrays import IGNORE, TOKENS, Array, Ints
+
+_SLICED_CELLS = 4096
+"""Smaller batches are made faster as slices of a larger one."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,23 @@ class WindowCollator(Collator):
         return Collated(
             stack_rows(rows_of(fetched), places(source, plan.rows)), lengths, tokens, cells
         )
+
+    def burst(
+        self, source: Source, plan: Plan, firsts: Ints, size: int, convert: Callable[[Any], Any]
+    ) -> Iterator[LightBatch] | None:
+        read = getattr(source, "direct_reader", lambda: None)()
+        rows, second, cells = plan.rows, self.shape.second, size * self.shape.length
+
+        def batches() -> Iterator[LightBatch]:
+            for first in firsts.tolist():
+                inputs, targets, fits = read(rows[first : first + size])
+                if not fits:
+                    return
+                batch = Batch()
+                batch[TOKENS], batch[second] = convert(inputs), convert(targets)
+                yield batch, None, cells, cells
+
+        return None if read is None or cells < _SLICED_CELLS else batches()
 
     def with_length(self, length: int) -> Self:
         return replace(self, shape=replace(self.shape, length=length, stride=length))

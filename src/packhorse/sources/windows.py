@@ -258,9 +258,8 @@ class Windows(Source):
             where = (self._first, rows, shape.stride, self._end)
         if paging.needs_prefetch():
             paging.prefetch(values, where[0] + where[1] * where[2], shape.length + 1)
-        size = (len(rows), shape.length)
-        inputs, second = np.empty(size, np.int64), np.empty(size, np.int64)
-        if not _fill(values, *where, 0 if shape.labels else 1, self._pad_id, inputs, second):
+        inputs, second, fits = _fill(values, *where, shape.length, self._shift, self._pad_id)
+        if not fits:
             raise misplaced_tokens()
         if self.masked:
             unmark(inputs, second)
@@ -268,6 +267,24 @@ class Windows(Source):
         if shape.isolate:
             made |= isolate_rows(self.document_spans(rows).plan, second)
         return made if columns is None else {name: made[name] for name in columns}
+
+    @property
+    def _shift(self) -> int:
+        return 0 if self.shape.labels else 1
+
+    def direct_reader(self) -> Callable[[Ints], tuple[Array, Array, bool]] | None:
+        """Return the kernel behind ``read`` as a function of the rows, if it is all that is needed.
+
+        It gives the two columns, and whether the windows lay within the tokens.
+        """
+        shape, values = self.shape, self._values
+        if values is None or shape.within_documents or self.masked or paging.needs_prefetch():
+            return None
+        first, rest = (
+            self._first,
+            (shape.stride, self._end, shape.length, self._shift, self._pad_id),
+        )
+        return lambda rows: _fill(values, first, rows, *rest)
 
     def _gather(self, begins: Ints, ends: Ints, visit: Visit) -> tuple[Array, Ints, Ints]:
         """Return tokens, and where each window begins and ends in them. They are copied if need be."""
@@ -411,19 +428,20 @@ def _fill(
     steps: Ints,
     stride: int,
     ends: Ints,
+    length: int,
     shift: int,
     pad_id: int,
-    inputs: Array,
-    second: Array,
-) -> bool:
-    """Copy window ``r`` from ``first + steps[r] * stride`` on. Return False if one is out of bounds."""
-    length = inputs.shape[1]
+) -> tuple[Array, Array, bool]:
+    """Copy window ``r`` from ``first + steps[r] * stride`` on, and say whether all were in bounds."""
+    # Numba aligns its arrays for vector stores, which NumPy does not.
+    inputs = np.empty((len(steps), length), np.int64)
+    second = np.empty((len(steps), length), np.int64)
     for step in steps:
         prefetch(values, first + step * stride, first + step * stride + 1)
     for row in range(len(steps)):
         begin, end = first + steps[row] * stride, ends[min(row, len(ends) - 1)]
         if not 0 <= begin < end <= len(values):
-            return False
+            return inputs, second, False
         following = first + steps[min(row + 1, len(steps) - 1)] * stride
         whole = min(length, end - begin - shift)
         # The next window is fetched bit by bit, since asking for it all at once stalls the copy.
@@ -439,4 +457,4 @@ def _fill(
         for i in range(whole, length):
             inputs[row, i] = values[begin + i] if begin + i < end else pad_id
             second[row, i] = IGNORE
-    return True
+    return inputs, second, True
