@@ -76,7 +76,9 @@ def test_it_is_saved_with_the_spacing_that_it_was_fitted_on(tmp_path):
     for options in ({}, {"spacing": "median"}):
         with pytest.raises(ph.PipelineError, match=r"spacing=intensity\.spacing"):
             ph.volumes(other, **options).apply(loaded)
-    assert ph.volumes(other, spacing=loaded.spacing).apply(loaded)[0]["image"].shape == (1, 2, 1, 1)
+    assert ph.volumes(other, spacing=loaded.spacing, orientation=loaded.orientation).apply(loaded)[
+        0
+    ]["image"].shape == (1, 2, 1, 1)
 
 
 def test_what_cannot_be_scaled_is_refused(tmp_path):
@@ -92,3 +94,28 @@ def test_what_cannot_be_scaled_is_refused(tmp_path):
         ph.Intensity.fit(broken)
     mended = broken.map(np.nan_to_num, column="image")
     assert not mended.apply(ph.Intensity.fit(mended))[0]["image"].any()
+
+
+def test_scans_that_lie_the_other_way_are_refused(tmp_path):
+    scans, images, _ = ct(tmp_path, orientation="RAS")
+    ph.Intensity.fit(scans).save(tmp_path / "intensity.json")
+    loaded = ph.Intensity.load(tmp_path / "intensity.json")
+    other = [nifti(tmp_path / "new.nii", images[0, ::-1, ::-1], np.diag([-2.0, -3, 4, 1]))]
+    with pytest.raises(ph.PipelineError, match="its axes are LPS"):
+        ph.volumes(other).apply(loaded)
+    turned = ph.volumes(other, spacing=loaded.spacing, orientation=loaded.orientation)
+    assert np.array_equal(turned.apply(loaded)[0]["image"], scans.apply(loaded)[0]["image"])
+
+
+def test_a_scale_for_ct_is_applied_once(tmp_path):
+    intensity = ph.Intensity.fit(scans := ct(tmp_path)[0])
+    with pytest.raises(ph.PipelineError, match="scaled already"):
+        scans.apply(intensity).cache().apply(intensity)
+
+
+def test_scans_that_do_not_agree_on_being_ct_need_a_method(tmp_path):
+    images = ct(tmp_path, 2)[1]
+    scans = ph.volumes([tmp_path / "ct_0.nii", nifti(tmp_path / "tight.nii", images[1, 1:])])
+    with pytest.raises(ph.DataError, match="1 of the 2 scans"):
+        ph.Intensity.fit(scans)
+    assert "CT clipped" in repr(ph.Intensity.fit(scans, method="ct"))

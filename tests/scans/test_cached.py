@@ -128,3 +128,43 @@ def test_a_damaged_layout_is_refused(tmp_path, monkeypatch, old, new):
     monkeypatch.setattr(msgspec.msgpack, "encode", lambda value: encode(value).replace(old, new))
     with pytest.raises(ph.StoreError, match="layout of its scans"):
         list(scans.cache(workers=0))
+
+
+@pytest.mark.parametrize("cut", [lambda scans: scans.slices(), lambda scans: scans.patches(3)])
+def test_whole_cached_scans_are_dealt_to_the_ranks(tmp_path, cut):
+    pieces, finished = cut(pairs(tmp_path)[0].cache()), []
+    for rank in range(2):
+        assembler = ph.Assembler(pieces)
+        for batch in loader(pieces.batch(2, whole_scans=True), rank=rank, world_size=2):
+            finished += [scan.volume for scan in assembler.add(batch, batch["mask"])]
+        assert assembler.unfinished == []
+    assert sorted(finished) == ["P0", "P1", "P2", "P3", "P4"]
+
+
+@pytest.mark.parametrize(
+    "again",
+    [
+        lambda scans, cut: cut(scans).shuffle(0).repeat(),
+        lambda scans, cut: cut(scans.cache()).stream().repeat(50),
+        lambda scans, cut: ph.mix({"a": cut(scans.cache())}, stop="never"),
+        lambda scans, cut: cut(scans.cache()).sample(balance="volume", size=200),
+        lambda scans, cut: cut(scans.select([0, 1] * 50)),
+    ],
+)
+def test_a_patch_that_comes_again_within_an_epoch_lies_elsewhere(tmp_path, again):
+    scans, arrays = pairs(tmp_path, (20, 20), (20, 20))
+    batches = again(scans, lambda each: each.patches(1, count=2, foreground=0.5)).batch(20)
+    found = list(loader(batches).take(10))
+    same(found, list(loader(batches, workers=2).take(10)))
+    rows = [row for b in found for row in zip(b["volume"], b["corner"], b["image"], strict=True)]
+    assert len({(name, *corner) for name, corner, _ in rows}) > 190
+    assert all(image == arrays[int(name[1])][*corner] for name, corner, image in rows)
+    # Half are centred on a label, and two thirds of the others meet one.
+    assert 0.75 < np.mean([batch["mask"] > 0 for batch in found]) < 0.92
+
+
+def test_a_random_map_before_the_cut_is_not_repeated_with_one_draw(tmp_path):
+    slices = pairs(tmp_path)[0].map(lambda row, rng: row, random=True).slices()
+    for repeated in (slices.repeat, lambda: ph.mix({"a": slices}, stop="never")):
+        with pytest.raises(ph.PipelineError, match="Put the map after the cut"):
+            repeated()

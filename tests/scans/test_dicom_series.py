@@ -235,3 +235,18 @@ def test_a_file_with_two_transfer_syntaxes_is_damaged(tmp_path):
     assert list(listed(tmp_path)["status"]) == ["truncated"]
     with pytest.raises(ph.DataError, match="truncated or damaged"):
         ph.volumes([tmp_path])
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda scans: scans, lambda scans: scans.slices(), lambda scans: scans.slices().cache()]
+)
+def test_a_split_keeps_each_patient_on_one_side_unasked(tmp_path, cut):
+    for number in range(8):
+        edit = with_tags(PatientID=f"P{number // 2}")
+        series(tmp_path / str(number), voxels(), uid=f"1.2.{number + 1}", edit=edit)
+    rows = cut(ph.volumes(ph.dicom_series(tmp_path), ids="series"))
+    for seed in range(4):
+        a, b = (
+            set(part["patient"]) for part in rows.split({"a": 0.5, "b": 0.5}, seed=seed).values()
+        )
+        assert (len(a), len(b), a & b) == (2, 2, set())

@@ -169,3 +169,34 @@ def test_scores_that_name_no_class_are_refused(tmp_path):
         assembled(patches, lambda batch: batch["image"], argmax=True)
     with pytest.raises(ph.DataError, match="scores are NaN"):
         assembled(patches, lambda batch: scores_of(batch) * np.nan, argmax=True)
+
+
+def test_a_spacing_for_each_axis_needs_one_order_of_axes(tmp_path):
+    image = nibabel.Nifti1Image(np.ones((10, 10, 2), "i2"), np.diag([1.0, 1, 5, 1]))
+    for name, each in enumerate([image, image, image.as_reoriented([[2, 1], [1, 1], [0, 1]])]):
+        nibabel.save(each, tmp_path / f"{name}.nii")
+    with pytest.raises(ph.DataError, match=r"its axes are SAR.*Pass orientation="):
+        ph.volumes(tmp_path, spacing="median")
+    turned = ph.volumes(tmp_path, spacing="median", orientation="RAS")
+    assert turned["shape"].tolist() == [[10, 10, 2]] * 3
+    assert ph.volumes(tmp_path, spacing=1)["shape"].tolist() == [[10, 10, 10]] * 3
+
+
+def test_numbers_of_slices_are_refused_where_they_have_moved(tmp_path):
+    paths = scan(tmp_path, border=((0, 0), (0, 0), (2, 0)))
+    for options in ({"crop": "nonzero"}, {"spacing": 1}):
+        with pytest.raises(ph.PipelineError, match="indices= could mean either"):
+            ph.volumes(paths, labels=["mask"], **options).slices(indices=[[3]])
+    assert len(ph.volumes(paths, labels=["mask"], spacing=(1, 1, 4)).slices(indices=[[3]])) == 1
+    slices = ph.volumes(paths, labels=["mask"], spacing=1).slices()
+    assert slices[slices["slice"] == 10][0]["slice"] == 10
+
+
+def test_a_label_that_a_coarse_spacing_loses_is_named(tmp_path):
+    mask = np.ones((9, 9, 9), "u1")
+    mask[:4, :4, 0] = 7
+    scans = ph.volumes(
+        {"mask": [nifti(tmp_path / "a.nii", mask, np.eye(4))]}, labels="mask", spacing=3
+    )
+    with pytest.warns(ph.PackhorseWarning, match="no voxel of the label 7"):
+        assert scans[0]["mask"].max() == 1

@@ -114,3 +114,16 @@ def test_a_name_that_no_file_can_have_is_refused(tmp_path, name):
     (tmp_path / "dataset.json").write_text(json.dumps({"training": [name]}))
     with pytest.raises(ph.DataError):
         ph.volumes(tmp_path / "dataset.json")
+
+
+def test_the_label_that_nnunet_ignores_is_neither_learned_nor_foreground(tmp_path):
+    mask = (voxels() % 3).astype("u1")
+    for folder, name, array in (("imagesTr", "a_0000", voxels()), ("labelsTr", "a", mask)):
+        (tmp_path / folder).mkdir()
+        nifti(tmp_path / folder / f"{name}.nii.gz", array)
+    task = {"labels": {"background": 0, "organ": 1, "ignore": 2}, "file_ending": ".nii.gz"}
+    (tmp_path / "dataset.json").write_text(json.dumps(task))
+    scans = ph.volumes(tmp_path).cache()
+    assert np.array_equal(scans[0]["label"], np.where(mask == 2, -100, mask.astype(int)))
+    assert scans.classes.names == ["background", "organ"]
+    assert {row["label"].item() for row in scans.patches(1, count=40, foreground=1.0)} == {1}

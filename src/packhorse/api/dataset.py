@@ -37,6 +37,7 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.batchers import WINDOW
 from packhorse.plan.order import Shuffle
 from packhorse.plan.sample import Sample
+from packhorse.sources.block_source import redrawn_at_each_visit
 from packhorse.sources.documents import check_documents
 from packhorse.sources.sampling import is_samples
 from packhorse.sources.sequences import all_lengths, contiguous_tokens, has_lengths
@@ -388,7 +389,7 @@ class Dataset(
                 "A stream has an order of its own. Write data.stream().shuffle(seed)."
             )
         shards = checks.whole("shards", shards, most=max(1, len(self)))
-        return Stream._of(DatasetShards(self._pipeline.source, shards))
+        return Stream._of(DatasetShards(redrawn_at_each_visit(self._pipeline.source), shards))
 
     def repeat(self, times: int | None = None) -> "Stream":
         """So many passes over the rows in each epoch, or no end of them, each in a new order."""

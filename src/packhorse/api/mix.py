@@ -15,6 +15,7 @@ from packhorse.plan.keys import derive
 from packhorse.plan.mix import Phases, PhaseWeights, ramp_weights, whole_weights
 from packhorse.plan.order import AppliedShuffle, Shuffle
 from packhorse.sources.base import Source
+from packhorse.sources.block_source import check_repeatable, redrawn_at_each_visit
 from packhorse.sources.schema import LABELS
 from packhorse.store.metadata import DatasetMetadata, TokenColumn, Vocabulary
 from packhorse.streams import budget, build
@@ -91,6 +92,8 @@ def mix(
     limits = _check_max_epochs(max_epochs, names)
     chats = any(data._pipeline.source.info.about.chat for data in sources.values())
     flows = {k: _source_flow(k, sources[k], order.seed, by == "tokens", chats) for k in names}
+    for source in (each for flow in flows.values() for each in flow.datasets if stop != "first"):
+        check_repeatable(source, "a mixture that repeats it")
     endless = [flows[name].endless for name, weight in phases[-1][1].items() if weight]
     if stop in ("first", "all") and (all if stop == "first" else any)(endless):
         raise PipelineError('A source that has no end never runs out. Pass stop="never".')
@@ -180,7 +183,8 @@ def _source_flow(name: str, data: Dataset | Stream, seed: int, measured: bool, c
         pipeline = replace(pipeline, order=Shuffle(derive(seed, f"source {name}")))
     if isinstance(data, Stream):
         return build.ordered_flow(build.stage_maps(pipeline))
-    flow, source = DatasetFlow(pipeline), pipeline.source
+    source = redrawn_at_each_visit(pipeline.source)
+    flow = DatasetFlow(replace(pipeline, source=source))
     beside_chats = chats and source.info.user_code and LABELS not in source.schema
     if not (measured or beside_chats or source.info.about.chat is not None):
         return flow

@@ -17,7 +17,7 @@ from packhorse.passes import column_passes
 from packhorse.plan.per_class import PerClass
 from packhorse.plan.sample import Sample
 from packhorse.sources.base import Source
-from packhorse.sources.block_source import in_blocks
+from packhorse.sources.block_source import in_blocks, redrawn_at_each_visit
 from packhorse.sources.schema import Role
 from packhorse.util import checks
 from packhorse.util.arrays import Array
@@ -158,7 +158,7 @@ class OrderOperators(Chain, View):
                 f"The split {show(pipeline.split)} is sampled, so a metric on it no longer describes "
                 "the real data. Sample only the training split."
             )
-        return self._with(order=sample)
+        return self._with(source=redrawn_at_each_visit(pipeline.source), order=sample)
 
     @property
     def probabilities(self) -> Array:

@@ -124,7 +124,8 @@ def split_by_time(
             raise DataError(
                 f"{place(int(apart[0]))}: its group {show(names[groups[apart[0]]])} also has "
                 f"{source.provenance.place(int(first[apart[0]]))}, whose time is in another part. "
-                "Give order= one time for all rows of a group, such as its first, or leave out group=."
+                "Give order= one time for all rows of a group, such as its first. If you "
+                "gave group=, you can also leave it out."
             )
     return _check_none_empty(parts, shares, count(int(ranks.max()) + 1, "distinct time"))
 

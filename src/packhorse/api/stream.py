@@ -22,6 +22,7 @@ from packhorse.pipeline import Pipeline
 from packhorse.plan.order import AppliedShuffle, Order, Shuffle
 from packhorse.plan.overflow import OVERFLOWS
 from packhorse.sources.base import Call
+from packhorse.sources.block_source import check_repeatable, redrawn_at_each_visit
 from packhorse.sources.columns import rows_of
 from packhorse.sources.sampling import has_text
 from packhorse.sources.visit import Visit
@@ -53,6 +54,7 @@ class StreamOperators(ImageOperators, BatchOperators):
         """Return the stream of some shards, or of a Dataset's pipeline in its order."""
         if isinstance(data, Shards):
             return cls(Pipeline(StreamPlaceholder(ShardFlow(data))))
+        data = replace(data, source=redrawn_at_each_visit(data.source))
         order = AppliedShuffle(data.order.seed) if data.order.shuffled else Order()
         shape = data.windows if data.isolated else None  # Other windows are rows like any.
         return cls(Pipeline(StreamPlaceholder(DatasetFlow(data)), order, shape))
@@ -316,6 +318,8 @@ class StreamOperators(ImageOperators, BatchOperators):
                 'A mixture repeats its sources itself. Pass stop="never" to ph.mix().'
             )
         times = None if times is None else checks.whole("times", times, most=2**31)
+        for source in self._flow.datasets if times != 1 else ():
+            check_repeatable(source, ".repeat()")
         return type(self)(build.with_flow(self._pipeline, RepeatFlow(self._flow, times)))
 
     def shuffle(

@@ -126,7 +126,7 @@ def volumes(
         fourth = fourth or task.fourth
     if task.names and ids is None and ID not in paths:
         paths, ids = paths | {ID: task.names}, ID
-    rules = ScanOptions(tuple(masks), fourth, frame, bool(align), most)
+    rules = ScanOptions(tuple(masks), fourth, frame, bool(align), most, task.ignored)
     paths, columns = (
         each._as_shown() if isinstance(each, Dataset) else each for each in (paths, columns)
     )

@@ -58,7 +58,7 @@ class WindowCollator(Collator):
     def burst(
         self, source: Source, plan: Plan, firsts: Ints, size: int, convert: Callable[[Any], Any]
     ) -> Iterator[LightBatch] | None:
-        read = getattr(source, "direct_reader", lambda: None)()
+        read: Any = source.direct_reader() if hasattr(source, "direct_reader") else None
         rows, second, cells = plan.rows, self.shape.second, size * self.shape.length
 
         def batches() -> Iterator[LightBatch]:

@@ -14,6 +14,7 @@ from packhorse.fitted.base import Fitted, rows_to_fit
 from packhorse.loader.view import View
 from packhorse.messages import printable, show
 from packhorse.passes.scan_passes import measure_scans
+from packhorse.scans.geometry import orientation_of
 from packhorse.scans.intensity import (
     AIR,
     QUANTILES,
@@ -23,6 +24,7 @@ from packhorse.scans.intensity import (
 )
 from packhorse.scans.reader import ScanReader
 from packhorse.sources.base import Source
+from packhorse.sources.operators import operators
 from packhorse.sources.steps import Derived
 from packhorse.util import checks
 from packhorse.util.arrays import Array
@@ -34,6 +36,7 @@ _MOSTLY_ZERO = 0.25
 class _SavedIntensity(msgspec.Struct):
     columns: dict[str, list[ChannelScale]]
     spacing: tuple[float, float, float] | None
+    orientation: str | None = None
 
 
 class Intensity(Fitted):
@@ -60,6 +63,7 @@ class Intensity(Fitted):
         self,
         columns: Mapping[str, Sequence[ChannelScale]],
         spacing: tuple[float, float, float] | None = None,
+        orientation: str | None = None,
     ) -> None:
         known = isinstance(columns, Mapping) and columns and all(columns.values())
         if not known or not all(_is_sound(one) for each in columns.values() for one in each):
@@ -70,6 +74,8 @@ class Intensity(Fitted):
         self._scales = {name: tuple(each) for name, each in columns.items()}
         self.spacing = spacing
         """The spacing of the scans that it was fitted on, if they were resampled to one."""
+        self.orientation = orientation
+        """Where their axes pointed, such as "RAS", if they were brought to one grid and all agreed."""
 
     @classmethod
     def fit(
@@ -114,7 +120,9 @@ class Intensity(Fitted):
         scales: dict[str, list[ChannelScale]] = {name: [] for name in names}
         for number, facts in enumerate(channels):
             scales[names[int(facts[0, 0])]].append(_scale(facts, methods[number % len(methods)]))
-        return cls(scales, reader.scans.spacing)
+        scans, letters = reader.scans, set(_orientations(reader).values())
+        agreed = len(letters) == 1 and (scans.spacing or scans.options.orientation is not None)
+        return cls(scales, scans.spacing, letters.pop() if agreed else None)
 
     @classmethod
     def window(cls, low: float, high: float, columns: str | Iterable[str] = "image") -> Self:
@@ -153,22 +161,45 @@ class Intensity(Fitted):
         for name in self._scales:
             checks.has_column(name, reader.images)
         scans = reader.scans
+        remedy = (
+            "Open them with ph.volumes(..., spacing=intensity.spacing, "
+            "orientation=intensity.orientation)."
+        )
         if self.spacing and scans.spacing != self.spacing and not scans.spacing_given:
             raise PipelineError(
                 f"The Intensity was fitted on scans with a spacing of {self.spacing}, and these have "
-                f"{scans.spacing or 'those of their files'}. Open them with "
-                "ph.volumes(..., spacing=intensity.spacing)."
+                f"{scans.spacing or 'those of their files'}. {remedy}"
             )
+        for row, letters in _orientations(reader).items() if self.orientation else ():
+            if letters != self.orientation and scans.options.orientation is None:
+                raise PipelineError(
+                    f"{reader.name(row)}: its axes are {letters}, and the Intensity was fitted on scans "
+                    f"whose axes are {self.orientation}. {remedy}"
+                )
+        raw = {name for name, each in self._scales.items() if any(s.method == "ct" for s in each)}
+        for step in (getattr(each, "step", None) for each in operators(source)):
+            if isinstance(step, ScaleIntensity) and not raw.isdisjoint(step.inputs):
+                raise PipelineError(
+                    "These scans have been scaled already, and this Intensity is for Hounsfield "
+                    "units. Apply it once, before any .cache()."
+                )
         return Derived(
             source, ScaleIntensity((*self._scales,), (*self._scales.values(),), scans.timed)
         )
 
     def _fields(self) -> dict[str, Any]:
-        return {"columns": msgspec.to_builtins(self._scales), "spacing": self.spacing}
+        columns = msgspec.to_builtins(self._scales)
+        return {"columns": columns, "spacing": self.spacing, "orientation": self.orientation}
 
     @classmethod
     def _from_fields(cls, fields: _SavedIntensity) -> Self:
-        return cls(fields.columns, fields.spacing)
+        return cls(fields.columns, fields.spacing, fields.orientation)
+
+
+def _orientations(reader: ScanReader) -> dict[int, str]:
+    """Return where the axes point for each row whose scan says so."""
+    scans, numbers = reader.scans, enumerate(reader.numbers.tolist())
+    return {row: orientation_of(scans.affines[n]) for row, n in numbers if scans.is_oriented(n)}
 
 
 def _is_sound(scale: object) -> bool:
@@ -180,7 +211,13 @@ def _is_sound(scale: object) -> bool:
 
 def _scale(facts: Array, method: str) -> ChannelScale:
     """Decide a channel's scale from what ``survey_intensities`` has found in each scan."""
-    if method == "scan" or (method == "auto" and (facts[:, 1] >= AIR).any()):
+    with_air = int((facts[:, 1] < AIR).sum())
+    if method == "auto" and 0 < with_air < len(facts):
+        raise DataError(
+            f"{with_air:,} of the {len(facts):,} scans have values below {AIR:g}, as CT has in air, "
+            'and the others have none. Pass method="ct" if they are CT, or else method="scan".'
+        )
+    if method == "scan" or (method == "auto" and not with_air):
         return ChannelScale("scan", nonzero=bool(np.median(facts[:, 2]) > _MOSTLY_ZERO))
     if not len(facts := facts[facts[:, 3] > 0]):
         raise DataError(

@@ -1,7 +1,6 @@
 """The schedule of a Dataset, whose rows can be read in any order.
 
 Data in blocks is shuffled in lanes, so that ranks open different blocks. Slices and patches are cut
-import copy
 from scans, which are blocks that are opened ahead of their batches.
 """
 
@@ -66,7 +65,8 @@ class DatasetSchedule(Dealer, PlainSchedule):
         if (whole := _whole_scans(pipeline)) is not None:
             # These batches depend on the world size, which a state keeps as its lanes.
             _check_whole_scans(place, lanes)
-            return cls(replace(pipeline, batcher=replace(whole, ranks=world)), place, world, 1)
+            dealt = replace(pipeline, batcher=replace(whole, ranks=world))
+            return cls(dealt, place, world, 1 if _is_cut(pipeline) else None)
         cut = _is_cut(pipeline)
         if (order := _laned_order(pipeline)) is None:
             lanes = 1
@@ -218,14 +218,14 @@ class DatasetSchedule(Dealer, PlainSchedule):
 
 
 def _is_cut(pipeline: Pipeline) -> bool:
-    """Return whether the rows are slices or patches of scans."""
+    """Return whether the rows are slices or patches of scans that have to be decoded."""
     return pipeline.source.blocks.prefetched
 
 
 def _whole_scans(pipeline: Pipeline) -> WholeBlocks | None:
     """Return the pipeline's batcher if it deals each scan to one rank, and else None."""
     batcher = pipeline.batcher
-    return batcher if isinstance(batcher, WholeBlocks) and _is_cut(pipeline) else None
+    return batcher if isinstance(batcher, WholeBlocks) else None
 
 
 def _check_whole_scans(place: RankPlace, lanes: int | None) -> None:

@@ -132,7 +132,8 @@ class ScanAssembler:
         if self._argmax and (no_channels or values.shape[1] < 2):
             raise DataError(
                 f"argmax=True needs a score for each of two classes or more, found the shape "
-                f"{values.shape}. For one score a voxel, leave it out and threshold scan.array."
+                f"{values.shape}. For one score a voxel, leave it out, add the score's sigmoid, "
+                "and threshold scan.array."
             )
         if rows.max() >= len(root):
             raise _wrong_batch_error()

@@ -2,11 +2,12 @@
 
 import math
 import os
+import re
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -34,6 +35,7 @@ from packhorse.util.hashing import digest
 
 ID = "volume"
 GEOMETRY = ("shape", "spacing", "affine")
+_PSEUDONYM = re.compile(r"patient-[0-9a-f]{16}")
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class ScanOptions:
     orientation: Array | None
     align: bool
     max_bytes: int
+    ignored: Mapping[str, int] = field(default_factory=dict)
+    """For some masks, the label that stands for voxels which are not to be learned."""
 
 
 @contextmanager
@@ -232,6 +236,7 @@ class ScanSource(Root):
         orientation = None if options.orientation is None else options.orientation.tolist()
         columns = list(self.listing.paths)
         settings = columns, options.masks, options.fourth, orientation, options.align
+        more += (dict(options.ignored),) * bool(options.ignored)
         return digest("scans", len(self), settings, self._as_given.ids, self._version, *more)
 
     @property
@@ -250,7 +255,21 @@ class ScanSource(Root):
         return None if None in tables else self._digest(tables, *more)
 
     def groups(self, stable: bool) -> Callable[[Ints], list[Any]] | None:
-        return (lambda rows: plain_values(take_rows(self._stable_keys, rows))) if stable else None
+        if (keys := self.patients or (self._stable_keys if stable else None)) is None:
+            return None
+        return lambda rows: plain_values(take_rows(keys, rows))
+
+    @cached_property
+    def patients(self) -> list[Any] | None:
+        """Each scan's patient, if ``ph.dicom_series`` has named them. An unknown one is its own."""
+        names = self.listing.column("patient") if "patient" in self.cheap_columns else []
+        known = [bool(_PSEUDONYM.fullmatch(str(name))) for name in names]
+        if not any(known):
+            return None
+        return [
+            n if is_known else str(id)
+            for n, is_known, id in zip(names, known, self.ids, strict=True)
+        ]
 
     @cached_property
     def _stable_keys(self) -> list[Any]:

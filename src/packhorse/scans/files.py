@@ -28,6 +28,7 @@ from packhorse.scans.geometry import (
     TOLERANCE,
     Reorientation,
     grid_distance,
+    orientation_of,
     reorientation_to,
     spacing_of,
 )
@@ -135,6 +136,8 @@ class Scan:
                 timed = _time_points(header, options) > 1
                 voxels = to_five_axes(part.turn.array(header.voxels()), timed)
                 channels += Volume.of([(voxels, header.slope, header.intercept)], is_mask).channels
+        if (label := options.ignored.get(column)) is not None:
+            channels = [each.ignoring(label) for each in channels]
         return Volume(tuple(channels), is_mask)
 
 
@@ -207,6 +210,8 @@ class FileScans(ScanSource):
         self.spacing_given, self.cropped = isinstance(spacing, np.ndarray), boxes is not None
         if isinstance(spacing, str):
             spacing = np.median([spacing_of(each) for each in self.affines], axis=0).round(6)
+        if spacing is not None and np.ptp(spacing) > 0.01 * spacing.max():
+            self._check_order_of_axes()
         boxes = np.hstack([0 * self.shapes, self.shapes]) if boxes is None else boxes
         self.resamplings = []
         for scan, box in zip(self.scans, boxes, strict=True):
@@ -229,6 +234,17 @@ class FileScans(ScanSource):
         self.affines = self.affines @ np.array([each.matrix for each in self.resamplings])
         if spacing is not None:
             self.weights = self.decoded_weights(np.arange(len(self)), self.shapes)
+
+    def _check_order_of_axes(self) -> None:
+        """Refuse a spacing for each axis where the scans' axes do not stand for the same directions."""
+        known = [number for number in range(len(self)) if self.is_oriented(number)]
+        orders = [reorientation_to(self.affines[number], np.eye(4)).axes for number in known]
+        for odd in (n for n, order in zip(known, orders, strict=True) if order != orders[0]):
+            raise DataError(
+                f"{self.name_of(odd)}: its axes are {orientation_of(self.affines[odd])}, and another "
+                f"scan's are {orientation_of(self.affines[known[0]])}, so a spacing for each axis "
+                'would fall on other directions. Pass orientation="RAS".'
+            )
 
     def unique_name(self, number: int) -> str:
         return str(os.path.realpath(next(iter(self.listing.paths.values()))[number][0]))
@@ -257,7 +273,14 @@ class FileScans(ScanSource):
         found = {name: self.scans[row].volume(name, self.options) for name in names}
         if self.resamplings is None:
             return found
-        return {name: self.resamplings[row].apply(volume) for name, volume in found.items()}
+        made = {name: self.resamplings[row].apply(volume) for name, volume in found.items()}
+        for name in found if (self.resamplings[row].steps > 1).any() else ():
+            if found[name].is_mask and (lost := found[name].labels() - made[name].labels()):
+                warn(
+                    f"{self.name_of(row)}, column {show(name)}: no voxel of the label {min(lost)} is "
+                    "left at this spacing. Choose a finer spacing= if it matters."
+                )
+        return made
 
     def _with_resampling(self, key: str) -> str:
         if self.resamplings is None:

@@ -65,6 +65,16 @@ def reorientation_to(affine: Array, wanted: Array) -> Reorientation:
     return Reorientation(axes, tuple(row[axis] < 0 for row, axis in zip(near, axes, strict=True)))
 
 
+def orientation_of(affine: Array) -> str:
+    """Return the letters that say where a grid's axes point.
+
+    >>> orientation_of(np.diag([-2.0, -2, 3, 1])[:, [1, 2, 0, 3]])
+    'PSL'
+    """
+    turn = reorientation_to(np.eye(4), affine)
+    return "".join(_LETTERS[axis][flip] for axis, flip in zip(turn.axes, turn.flips, strict=True))
+
+
 def orientation_affine(orientation: object) -> Array | None:
     """Return the affine whose axes point as letters such as "RAS" say, or None for anything else."""
     letters = orientation.upper() if isinstance(orientation, str) else ""

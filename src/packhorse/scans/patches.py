@@ -1,6 +1,7 @@
 """Cutting scans into boxes of voxels: on a grid that covers each, or at random places in each epoch."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -97,7 +98,9 @@ class Patches(ScanPieces):
     def _recent(self, block: int, visit: Visit) -> OpenScan:
         """Return a scan that stays open, with its corners drawn again for each epoch."""
         opened: OpenScan = super()._recent(block, visit)
-        scan_visit = Visit(visit.seed, visit.epoch, self.scan_numbers[block : block + 1])
+        if self.at_each_visit:
+            return opened
+        scan_visit = Visit(visit.seed, visit.epoch, self._scan_draws[block : block + 1])
         key = block, visit.seed, visit.epoch
         corners = self._corners.get(
             key, lambda: self._prepare(block, opened.volumes, scan_visit)[1]
@@ -110,18 +113,34 @@ class Patches(ScanPieces):
         self.reader.check_shape(block, next(iter(volumes.values())).shape, range(3))
         if not isinstance(draws := self._how, RandomPatches):
             return volumes, None
+        if self.at_each_visit:
+            masks = self.reader.masks_among(block, volumes, draws.masks)
+            known = (replace(mask, classes=mask.class_positions()) for mask in masks)
+            return volumes | dict(zip(draws.masks, known, strict=True)), None
         key = derive(visit.seed, "patches", draws.seed, visit.epoch, int(visit.draws[0]))
-        drawn = (words(key, 4 * draws.count + 1) >> 1).astype(np.int64)
-        corners = drawn[: 3 * draws.count].reshape(-1, 3) % (self._max_corners[block] + 1)
+        return volumes, self._draw_corners(block, volumes, key, draws.count)
+
+    def _places_of_visit(self, blocks: Ints, opened: list[OpenScan], visit: Visit) -> Ints:
+        assert isinstance(self._how, RandomPatches)
+        key = partial(derive, visit.seed, "a patch", self._how.seed, visit.epoch)
+        each = zip(blocks.tolist(), opened, map(key, visit.draws.tolist()), strict=True)
+        return np.concatenate([self._draw_corners(b, scan.volumes, k, 1) for b, scan, k in each])
+
+    def _draw_corners(self, block: int, volumes: dict[str, Volume], key: int, count: int) -> Ints:
+        """Draw the corners of so many patches in one scan."""
+        draws = self._how
+        assert isinstance(draws, RandomPatches)
+        drawn = (words(key, 4 * count + 1) >> 1).astype(np.int64)
+        corners: Ints = drawn[: 3 * count].reshape(-1, 3) % (self._max_corners[block] + 1)
         if draws.foreground:
             # Evenly spread, and rounded up or down by chance, so that the share holds on average.
-            edges = np.arange(draws.count + 1) * draws.foreground + drawn[-1] % 2**20 / 2**20
+            edges = np.arange(count + 1) * draws.foreground + drawn[-1] % 2**20 / 2**20
             centred = np.flatnonzero(np.diff(np.floor(edges)))
             masks = self.reader.masks_among(block, volumes, draws.masks)
-            if len(centres := _draw_voxels(masks, drawn[3 * draws.count + centred])):
+            if len(centres := _draw_voxels(masks, drawn[3 * count + centred])):
                 starts = centres - np.array(self.size) // 2
                 corners[centred] = starts.clip(0, self._max_corners[block])
-        return volumes, corners
+        return corners
 
     def region(self, voxels: Array, block: int, place: Any) -> Array:
         return voxels[:, *map(slice, place, place + self.size)]

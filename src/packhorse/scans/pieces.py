@@ -90,6 +90,12 @@ class ScanPieces(BlockSource):
     def __init__(self, reader: ScanReader, rows: Ints, counts: Ints, options: PieceOptions) -> None:
         self.reader, self.rows, self._counts, self._options = reader, rows, counts, options
         self.scan_numbers = reader.numbers[rows]
+        order = np.argsort(self.scan_numbers, kind="stable")
+        copies = np.arange(len(order)) - self.scan_numbers[order].searchsorted(
+            self.scan_numbers[order]
+        )
+        self._scan_draws = self.scan_numbers + (copies[np.argsort(order)] << 32)
+        """What seeds each block: its scan's number, and which copy of that scan it is."""
         scans = reader.scans
         sizes = counts * scans.times[self.scan_numbers]
         weights = reader.weights(options.with_volume)[rows]
@@ -116,9 +122,10 @@ class ScanPieces(BlockSource):
 
     @cached_property
     def info(self) -> SourceInfo:
+        by_patient = self.reader.scans.patients and "patient" in self._cheap_values
         return self.reader.source.info.after(
             StepInfo(f"cut into {len(self):,} {self.plural}"),
-            partial(DatasetMetadata.changed, group=ID),
+            partial(DatasetMetadata.changed, group="patient" if by_patient else ID),
             max_read_rows=16,
             map_only_column=self._map_only,
         )
@@ -196,7 +203,7 @@ class ScanPieces(BlockSource):
 
     def open(self, block: int, seed: int, epoch: int, trace: Trace) -> OpenScan:
         row = int(self.rows[block])
-        visit = Visit(seed, epoch, self.scan_numbers[block : block + 1], trace)
+        visit = Visit(seed, epoch, self._scan_draws[block : block + 1], trace)
         work = partial(self.reader.open, row, visit)
         if self.info.user_code and trace.owns_generators:
             key = derive(seed, "scan", epoch, int(visit.draws[0]))
@@ -223,6 +230,10 @@ class ScanPieces(BlockSource):
     @abstractmethod
     def places(self, blocks: Ints, pieces: Ints, opened: list[OpenScan] | None) -> Ints:
         """Return where some pieces are in their scans. Only ``random`` ones need ``opened``."""
+
+    def _places_of_visit(self, blocks: Ints, opened: list[OpenScan], visit: Visit) -> Ints:
+        """Draw a place for each visit of a ``random`` piece, by itself."""
+        raise NotImplementedError
 
     @abstractmethod
     def _target_shape(self, volume: Volume) -> tuple[int, ...]:
@@ -268,7 +279,10 @@ class ScanPieces(BlockSource):
             return {name: [] for name in columns or self.schema.names}
         opened = None if needs_no_voxels else self.opened(blocks.tolist(), visit)
         found: Columns = {}
-        places = self.places(blocks, pieces, opened)
+        if self.at_each_visit and opened is not None:
+            places = self._places_of_visit(blocks, opened, visit)
+        else:
+            places = self.places(blocks, pieces, opened)
         if opened is not None:
             if self._user_code:  # It may give each scan other columns.
                 as_columns(self, [dict.fromkeys([*o.volumes, *o.carried]) for o in opened], rows)

@@ -263,6 +263,14 @@ def parse_indices(reader: ScanReader, axes: Ints, indices: Any) -> SliceIndices:
 
     It is a dict by id, a column's name, or a list for each scan.
     """
+    for row, number in enumerate(reader.numbers if reader.scans.resamplings else ()):
+        moved, axis = (reader.scans.resamplings or [])[number], axes[row]
+        if moved.start[axis] or moved.steps[axis] != 1:
+            raise PipelineError(
+                f"{reader.name(row)}: spacing= or crop= has given its slices other numbers than its "
+                "file has, so indices= could mean either. Open the scans without those. To go by "
+                'the new numbers, select the rows, as in slices[slices["slice"] == 10].'
+            )
     ids = plain_values(reader.scans.ids)
     if isinstance(indices, Mapping):
         keys = plain_values(list(indices))

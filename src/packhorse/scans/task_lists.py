@@ -43,6 +43,7 @@ class TaskList:
     names: list[str] | None = None
     """The name of each scan, if its file's name tells it from the others."""
     classes: dict[str, list[Any]] = field(default_factory=dict)
+    ignored: dict[str, int] = field(default_factory=dict)
 
 
 def read_task(
@@ -146,7 +147,12 @@ def _from_json(
     unique = len(set(names) - {""}) == len(rows)
     fourth: Literal["channels"] | None = "channels" if channels > 1 else None
     named = {LABEL: classes} if classes and LABEL in columns else {}
-    return TaskList(columns, root, masks, fourth, names if unique else None, named)
+    ignored = {}
+    if (
+        named and classes[-1] == "ignore"
+    ):  # nnU-Net has it last, for voxels that nobody has labelled.
+        named, ignored = {LABEL: classes[:-1]}, {LABEL: len(classes) - 1}
+    return TaskList(columns, root, masks, fourth, names if unique else None, named, ignored)
 
 
 def _name_of(path: Any) -> str:

@@ -12,7 +12,7 @@ from packhorse.errors import Fault
 from packhorse.plan.keys import words
 from packhorse.scans.planes import PlaneLayout, copy_box, layout_of
 from packhorse.util import buffer_pool
-from packhorse.util.arrays import Array, Ints, Ragged, offsets_of, read_only, runs
+from packhorse.util.arrays import IGNORE, Array, Ints, Ragged, offsets_of, read_only, runs
 
 _NEARLY = 0.01
 """A scale that a writer has fitted to the values leaves labels a little off whole numbers."""
@@ -68,6 +68,12 @@ class VolumeChannel:
         """Copy the voxels to float32 in real units, in the order in which they lie in memory."""
         self.to_real(copied := self.voxels.astype(np.float32))
         return copied
+
+    def ignoring(self, label: int) -> "VolumeChannel":
+        """Return a mask's channel with a label replaced by the one that torch's losses pass over."""
+        voxels = self.voxels.astype(np.result_type(self.voxels, np.int8))
+        voxels[self.voxels == label] = IGNORE
+        return VolumeChannel(read_only(voxels))
 
     def narrowed(self) -> "VolumeChannel":
         """Return the same values in 16 bits if those can hold them all, and else in at most 32."""
@@ -185,6 +191,11 @@ class Volume:
         for more in found:
             marked |= more
         return marked
+
+    def labels(self) -> set[int]:
+        """Return the labels above 0 that a mask has."""
+        each = (channel.voxels.ravel("K") for channel in self.channels)
+        return {label for flat in each for label in np.unique(flat[flat > 0]).tolist()}
 
     def class_positions(self) -> Ragged:
         """Return some voxels of each class above 0 of a mask, counted with the first axis fastest.

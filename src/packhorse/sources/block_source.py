@@ -1,5 +1,6 @@
 """Rows that are cut from large items. Each item is a block, which a Loader opens ahead of its use."""
 
+import copy
 from abc import abstractmethod
 from functools import cached_property
 from typing import Any
@@ -10,6 +11,7 @@ from packhorse.errors import DataError, PipelineError
 from packhorse.messages import byte_size
 from packhorse.sources.base import Source, SourceInfo
 from packhorse.sources.blocks import BlockCache, Blocks
+from packhorse.sources.operators import before_operators, rebased
 from packhorse.sources.root import Root
 from packhorse.sources.selected import Selected
 from packhorse.sources.visit import Trace, Visit
@@ -31,6 +33,8 @@ class BlockSource(Root):
 
     random = False
     """Whether the rows are cut at other places in each epoch."""
+    at_each_visit = False
+    """Whether those places change with each visit of a row, as it may come many times an epoch."""
 
     def __init__(self, bounds: Ints, weights: Ints, in_place: bool) -> None:
         self.in_place = in_place
@@ -120,3 +124,22 @@ def blocks_under(source: Source, opener: BlockSource) -> Ints:
 def is_redrawn(source: Source) -> bool:
     """Return whether the rows are cut at other places in each epoch, as random patches are."""
     return (opener := source.blocks.opener) is not None and opener.random
+
+
+def redrawn_at_each_visit(source: Source) -> Source:
+    """Return the same rows for an order that may repeat them. Random patches then don't repeat."""
+    opener = source.blocks.opener
+    if opener is None or not opener.random or opener is not before_operators(source):
+        return source
+    fresh = copy.copy(opener)
+    fresh.at_each_visit, fresh.recent = True, BlockCache(opener.recent.room)
+    return rebased(source, fresh)
+
+
+def check_repeatable(source: Source, call: str) -> None:
+    """Refuse several passes in one epoch over blocks that a random map makes once for each epoch."""
+    if (opener := source.blocks.opener) is not None and opener.info.random:
+        raise PipelineError(
+            f"A random map before the cut is drawn once an epoch, so {call} would give one draw "
+            "again and again. Put the map after the cut, or count steps with loader.take(steps)."
+        )
