@@ -189,7 +189,7 @@ def test_numbers_of_slices_are_refused_where_they_have_moved(tmp_path):
             ph.volumes(paths, labels=["mask"], **options).slices(indices=[[3]])
     assert len(ph.volumes(paths, labels=["mask"], spacing=(1, 1, 4)).slices(indices=[[3]])) == 1
     slices = ph.volumes(paths, labels=["mask"], spacing=1).slices()
-    assert slices[slices["slice"] == 10][0]["slice"] == 10
+    assert slices.select(slices["slice"] == 10)[0]["slice"] == 10
 
 
 def test_a_label_that_a_coarse_spacing_loses_is_named(tmp_path):

@@ -173,8 +173,8 @@ class Intensity(Fitted):
         for row, letters in _orientations(reader).items() if self.orientation else ():
             if letters != self.orientation and scans.options.orientation is None:
                 raise PipelineError(
-                    f"{reader.name(row)}: its axes are {letters}, and the Intensity was fitted on scans "
-                    f"whose axes are {self.orientation}. {remedy}"
+                    f"{reader.name(row)}: its axes are {letters}, and the Intensity was fitted on "
+                    f"scans whose axes are {self.orientation}. {remedy}"
                 )
         raw = {name for name, each in self._scales.items() if any(s.method == "ct" for s in each)}
         for step in (getattr(each, "step", None) for each in operators(source)):

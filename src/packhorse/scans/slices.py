@@ -269,7 +269,7 @@ def parse_indices(reader: ScanReader, axes: Ints, indices: Any) -> SliceIndices:
             raise PipelineError(
                 f"{reader.name(row)}: spacing= or crop= has given its slices other numbers than its "
                 "file has, so indices= could mean either. Open the scans without those. To go by "
-                'the new numbers, select the rows, as in slices[slices["slice"] == 10].'
+                'the new numbers, write slices.select(slices["slice"] == 10).'
             )
     ids = plain_values(reader.scans.ids)
     if isinstance(indices, Mapping):
