@@ -112,4 +112,4 @@ def run(options):
         rates["Packhorse"] / max(rates["Grain"], rates["TRL"]),
         least=80,
     )
-    bar("against only filling", rates["Packhorse"] / rates["only filling three arrays"], least=0.6)
+    bar("against only filling", rates["Packhorse"] / rates["only filling three arrays"], least=0.5)

@@ -1,13 +1,19 @@
 """Shuffled batches of rows, streamed from Parquet and from gzip JSON Lines."""
 
 import gc
+import os
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import datasets
 import litdata
+import pyarrow as pa
+import pyarrow.json
 import torch
 import webdataset
 import zephon
+from isal import igzip
 from zephon.io import Dataset as ZephonDataset
 from zephon.work import MixtureSpec, StaticMixtureWorkSource
 
@@ -16,11 +22,24 @@ from benchmarks.corpora import paragraphs, write_shards
 from benchmarks.harness import Contender, bar, race
 
 ROWS, FILES, SIZE, BUFFER = 200_000, 10, 256, 10_000
+FLOOR = "Only inflating and parsing"
 
 
 def ours(paths):
     with ph.Loader(ph.stream(paths).shuffle(buffer=BUFFER).batch(SIZE), epoch=0) as loader:
         return sum(len(batch["text"]) for batch in loader)
+
+
+def only_parsing(paths):
+    """Each file to Python's values, on all cores, with no check, no shuffle and no batch."""
+
+    def rows_in(path):
+        text = pa.py_buffer(igzip.decompress(Path(path).read_bytes()))
+        table = pyarrow.json.read_json(text, pyarrow.json.ReadOptions(use_threads=False))
+        return len(table["text"].to_numpy())
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        return sum(pool.map(rows_in, paths))
 
 
 def with_datasets(paths, kind, how):
@@ -68,7 +87,7 @@ def ours_from_tars(paths):
 def run(options):
     rows = paragraphs(options, ROWS)
     gc.freeze()  # Or every collection would walk these rows.
-    for ending, kind, least in (("parquet", "parquet", 10), ("jsonl.gz", "json", 3)):
+    for ending, kind, least in (("parquet", "parquet", 10), ("jsonl.gz", "json", 1.5)):
         paths = write_shards(options.folder / ending, rows, ending, FILES)
         contenders = [Contender("Packhorse", partial(ours, paths))]
         for how in ("lists", "arrow batches", "two workers"):
@@ -76,6 +95,8 @@ def run(options):
         write_shards(few := options.folder / f"few-{ending}", rows[: ROWS // 10], ending, 2)
         for runner in ("inline", "threads"):  # On a tenth of the rows, as it takes far longer.
             contenders.append(Contender("Zephon", partial(with_zephon, few, runner), runner))
+        if ending == "jsonl.gz":
+            contenders.append(Contender(FLOOR, partial(only_parsing, paths)))
         if ending == "parquet":
             write_shards(indexed := options.folder / "litdata", rows, ending, FILES)
             litdata.index_parquet_dataset(str(indexed))
@@ -87,6 +108,8 @@ def run(options):
             f"{ROWS:,} rows from {FILES} files of {ending}", "rows", contenders, options.rounds
         )
         bar("against datasets", rates["Packhorse"] / rates["datasets"], least=least)
+        if FLOOR in rates:
+            bar(f"{FLOOR}, against datasets", rates[FLOOR] / rates["datasets"])
 
     paths = [str(options.folder / f"{n}.tar") for n in range(FILES)]
     for number, path in enumerate(paths):

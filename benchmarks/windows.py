@@ -69,5 +69,5 @@ def run(options):
         3 * options.rounds,
     )
     bar("against torch's DataLoader", rates["Packhorse"] / rates["torch DataLoader"], least=10)
-    bar("against NumPy by hand", rates["Packhorse"] / rates["NumPy by hand"], least=1)
+    bar("against NumPy by hand", rates["Packhorse"] / rates["NumPy by hand"], least=1.2)
     bar("in shards, against one file", rates["Packhorse, in shards"] / rates["Packhorse"])

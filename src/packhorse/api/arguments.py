@@ -49,7 +49,8 @@ def shape_of(
     stride = length if stride is None else checks.whole("stride", stride, most=2**48)
     checks.one_of("tail", tail, ("drop", "pad"))
     checks.one_of("isolate", isolate, (False, True))
-    checks.one_of("labels", labels := isolate if labels is None else labels, (False, True))
+    advice = "A window learns its own tokens, and has no other column."
+    checks.one_of("labels", labels := isolate if labels is None else labels, (False, True), advice)
     checks.one_of("layout", "rows" if layout is None else layout, ("rows", "flat"))
     if isolate and not labels:
         raise PipelineError(

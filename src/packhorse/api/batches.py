@@ -182,6 +182,7 @@ class BatchOperators(Chain):
             pad_to, _side_or_default(pipeline, side, collate), max_length, overflow
         )
         classes, labels = labels, None if detector else labels
+        _check_labels(pipeline.source, labels)
         _check_dummy(pipeline, dummy_image, collate, labels)
         pad_id = _checked_pad_id(pipeline, pad_id, collate)
         probe = _make_probe(pipeline, ragged, collate, labels, size)
@@ -315,6 +316,7 @@ class BatchOperators(Chain):
         padding = _padding_rule(
             pad_to, _side_or_default(pipeline, side, collate), max_length, overflow
         )
+        _check_labels(pipeline.source, labels)
         _check_dummy(pipeline, dummy_image, collate, labels)
         pad_id = _checked_pad_id(pipeline, pad_id, collate)
         probe = _make_probe(pipeline, ragged, collate, labels, size)
@@ -462,6 +464,22 @@ def _check_tokens_cost_most(source: Source, probe: ShapeProbe) -> None:
             f"max_tokens= counts one column, and the rows have both token ids and {show(longer[0])}, "
             f'which is far longer. Pass lengths={show(longer[0])} to count that, or lengths="{TOKENS}".'
         )
+
+
+def _check_labels(source: Source, labels: object) -> None:
+    """Refuse a ``labels=`` that means something else here than its user thinks."""
+    meanings = (
+        "Here labels=True has a language model learn the tokens, and the name of a column, as in "
+        'labels="topic", makes that column the labels.'
+    )
+    if labels is not None and not isinstance(labels, bool | str):
+        raise PipelineError(
+            f"labels must be True or one column's name, found {show(labels)}. {meanings} A mask "
+            "reaches the batch without it. Put values of your own beside the rows with .add_column()."
+        )
+    known = not source.info.user_code and not source.info.streamed
+    if labels is True and known and TOKENS not in source.schema:
+        raise DataError(f"{no_tokens(source)} {meanings}")
 
 
 def _check_dummy(pipeline: Pipeline, dummy_image: bool, collate: Any, labels: Any) -> None:

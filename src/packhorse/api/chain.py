@@ -1,6 +1,7 @@
 """What every operator needs: a check of its place, and the next link of the chain."""
 
 from dataclasses import replace
+from types import FunctionType
 from typing import Any, Self
 
 from packhorse.errors import PipelineError
@@ -22,6 +23,7 @@ from packhorse.sources.sampling import is_prompts
 from packhorse.sources.schema import Role
 from packhorse.sources.torchvision_names import takes_only_images
 from packhorse.util import checks
+from packhorse.util.wrong_arguments import explains_arguments
 
 LONGEST = 2**31 - 1
 """Flash attention counts a batch's tokens in 32 bits."""
@@ -29,6 +31,11 @@ LONGEST = 2**31 - 1
 
 class Chain(Loadable):
     """The base of Dataset and Stream, which holds a pipeline that operators extend."""
+
+    def __init_subclass__(cls) -> None:
+        for name, member in vars(cls).copy().items():
+            if isinstance(member, FunctionType) and not name.startswith("_"):
+                setattr(cls, name, explains_arguments(member))
 
     def _with(self, **changes: Any) -> Self:
         """Return data of the same class with some fields of the pipeline changed."""

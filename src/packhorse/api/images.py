@@ -28,6 +28,10 @@ Mode = Literal["RGB", "L", "RGBA", "F", "P"]
 Fit = Literal["crop", "pad", "stretch", "keep"]
 Names = str | Iterable[str] | None
 FITS = ("crop", "pad", "stretch", "keep")
+_FIT_ADVICE = (
+    'An image is always scaled. "crop" then cuts off what is over, "pad" adds borders, "stretch" '
+    'changes its shape as "resize" does for slices, and "keep" keeps all of it and its shape.'
+)
 
 
 class ImageOperators(ColumnOperators):
@@ -82,7 +86,7 @@ class ImageOperators(ColumnOperators):
 
         self._check_place("images(column)")
         checks.one_of("mode", mode, (*PLAIN_MODES, "P"))
-        checks.one_of("fit", fit, FITS)
+        checks.one_of("fit", fit, FITS, _FIT_ADVICE)
         window = _grey_window(window, mode)
         if mode == "P":
             check_not_moved(self._pipeline.source, column)
@@ -190,7 +194,7 @@ class ImageOperators(ColumnOperators):
         from packhorse.media.image_steps import Resize
 
         names, boxes = self._framed_columns("resize(size)", columns)
-        checks.one_of("fit", fit, FITS)
+        checks.one_of("fit", fit, FITS, _FIT_ADVICE)
         return self._derive(Resize(names, _shape(size), fit, border=_class_id(ignore), boxes=boxes))
 
     def center_crop(self, size: Size, *, ignore: int = 0, columns: Names = None) -> Self:

@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 
 Fill: TypeAlias = float | Mapping[str, float]
 Indices: TypeAlias = Mapping[Any, Iterable[int]] | str | Iterable[Iterable[int]]
+_FIT_ADVICE = (
+    'Unlike an image, a slice keeps its voxel size under "pad" and "crop". "resize" scales it, as '
+    '"stretch" does for images.'
+)
 
 
 class VolumeOperators(Chain):
@@ -95,7 +99,7 @@ class VolumeOperators(Chain):
             checks.one_of("axis, if not a number,", axis, PLANES)
         else:
             axis = checks.whole("axis", axis, least=-3, most=2) % 3
-        checks.one_of("fit", fit, (None, *FITS))
+        checks.one_of("fit", fit, (None, *FITS), _FIT_ADVICE)
         sides: Any = None if size is None else _check_sides("size", size, 2)
         context = checks.whole("context", context, least=0, most=1024)
         column = indices if isinstance(indices, str) else None
@@ -164,7 +168,9 @@ class VolumeOperators(Chain):
         from packhorse.scans.pieces import PieceOptions
 
         reader, sides = self._scan_reader("patches(size)"), _check_sides("size", size, 3)
-        checks.one_of("fit", fit, (None, "pad"))
+        checks.one_of(
+            "fit", fit, (None, "pad"), "A patch is never scaled, and only pads a small scan."
+        )
         if not isinstance(foreground, Real) or not 0 <= foreground <= 1:
             raise PipelineError(
                 f"foreground must be a share from 0 to 1, found {show(foreground)}."

@@ -14,7 +14,7 @@ from packhorse.messages import show
 from packhorse.passes.dicom_survey import survey_files
 from packhorse.passes.scan_passes import measure_scans
 from packhorse.pipeline import Pipeline
-from packhorse.scans.base import ID, ScanOptions, parse_shapes
+from packhorse.scans.base import ID, LABELS_ADVICE, ScanOptions, parse_shapes
 from packhorse.scans.files import FileScans
 from packhorse.scans.geometry import orientation_affine
 from packhorse.scans.listing import IMAGE, list_scans
@@ -95,6 +95,8 @@ def volumes(
         >>> volumes([np.ones((4, 5, 3))], load=np.asarray)[0]["image"].shape
         (1, 4, 5, 3)
     """
+    if labels is True:
+        raise PipelineError(f"Here labels= names the columns of masks. {LABELS_ADVICE}")
     masks, others, stacked = (
         checks.names(name, value) if value else []
         for name, value in {"labels": labels, "images": images, "channels": channels}.items()
@@ -144,7 +146,7 @@ def volumes(
             files.resample(_nonzero_boxes(files) if crop else None, target)
         return Dataset(Pipeline(files))
     for name in masks if len(listing.paths) > 1 else ():
-        checks.has_column(name, listing.paths)
+        checks.has_column(name, listing.paths, LABELS_ADVICE)
     loaded = LoadedScans(listing, rules, version, load)
     if shapes is None:
         # Each measured shape is compared when its scan is loaded, so none needs to be tried now.

@@ -81,6 +81,8 @@ class ReadOptions:
                 raise PipelineError(
                     f'{name}= is for folders that are paired, as in {{"image": "images/", "mask": '
                     '"masks/"}. Leave it out.'
+                    + " To train on a column of classes, pass labels= to .batch()."
+                    * (name == "labels")
                 )
 
     def for_one_column(self) -> Self:

@@ -32,6 +32,7 @@ from packhorse.sources.watch import Watch
 from packhorse.streams.build import flow_in
 from packhorse.streams.mixture import MixtureFlow
 from packhorse.util import checks
+from packhorse.util.wrong_arguments import explains_arguments
 from packhorse.workers.runner import PREFETCH_BYTES, Executor, Workers, WorkerSettings
 
 
@@ -84,6 +85,7 @@ class Loader:
         ([[0, 1], [2, 3], [4]], 1)
     """
 
+    @explains_arguments
     def __init__(
         self,
         batches: Loadable,

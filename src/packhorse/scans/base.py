@@ -35,6 +35,10 @@ from packhorse.util.hashing import digest
 
 ID = "volume"
 GEOMETRY = ("shape", "spacing", "affine")
+LABELS_ADVICE = (
+    'Name files of masks, as in labels=["mask"]. For one class a scan, leave labels= out here, and '
+    "pass its column as labels= to .batch()."
+)
 _PSEUDONYM = re.compile(r"patient-[0-9a-f]{16}")
 
 

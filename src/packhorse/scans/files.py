@@ -17,6 +17,7 @@ from packhorse.messages import byte_size, count, printable, show
 from packhorse.scans import formats
 from packhorse.scans.base import (
     GEOMETRY,
+    LABELS_ADVICE,
     ScanOptions,
     ScanSource,
     check_fourth_axis,
@@ -153,7 +154,7 @@ class FileScans(ScanSource):
     def __init__(self, listing: ScanListing, options: ScanOptions, version: str | None) -> None:
         super().__init__(listing, options, version)
         for name in options.masks:
-            checks.has_column(name, listing.paths)
+            checks.has_column(name, listing.paths, LABELS_ADVICE)
         self.scans: list[Scan] = []
         with Progress(f"Reading the headers of {self.info.label}") as progress:
             for number in range(len(listing)):

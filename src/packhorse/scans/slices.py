@@ -263,7 +263,7 @@ def parse_indices(reader: ScanReader, axes: Ints, indices: Any) -> SliceIndices:
 
     It is a dict by id, a column's name, or a list for each scan.
     """
-    for row, number in enumerate(reader.numbers if reader.scans.resamplings else ()):
+    for row, number in enumerate(reader.numbers.tolist() if reader.scans.resamplings else ()):
         moved, axis = (reader.scans.resamplings or [])[number], axes[row]
         if moved.start[axis] or moved.steps[axis] != 1:
             raise PipelineError(

@@ -43,11 +43,13 @@ def sides(name: str, value: Any, axes: int, most: int) -> tuple[int, ...]:
     return tuple(whole(name, side, most=most) for side in found or [value] * axes)
 
 
-def one_of(name: str, value: object, choices: Iterable[object]) -> None:
+def one_of(name: str, value: object, choices: Iterable[object], remedy: str = "") -> None:
     """Refuse a value that is not among the choices."""
     choices = tuple(choices)
     if value not in choices:
-        raise PipelineError(f"{name} must be one of {listing(choices)}, found {show(value)}.")
+        raise PipelineError(
+            f"{name} must be one of {listing(choices)}, found {show(value)}. {remedy}".strip()
+        )
 
 
 def integers(name: str, values: Any) -> Ints:
