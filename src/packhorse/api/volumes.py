@@ -95,7 +95,7 @@ def volumes(
         >>> volumes([np.ones((4, 5, 3))], load=np.asarray)[0]["image"].shape
         (1, 4, 5, 3)
     """
-    if labels is True:
+    if isinstance(labels, bool) and labels:
         raise PipelineError(f"Here labels= names the columns of masks. {LABELS_ADVICE}")
     masks, others, stacked = (
         checks.names(name, value) if value else []

@@ -328,6 +328,8 @@ def _channel_paths(name: str, number: int, item: Any, root: Any, keys: bool) -> 
         raise DataError(
             f"Scan {number:,}, column {show(name)}: expected a path, found {found}. Leave the scan "
             "out; for arrays or other items, pass load=."
+            + " For one class a scan, pass its column as labels= to .batch()."
+            * isinstance(item, int)
         )
     return tuple(resolve_path(each, root) for each in several)
 
