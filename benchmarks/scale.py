@@ -110,7 +110,8 @@ def scans(path):
 def task(path, rows):
     """Scans with masks, and the Decathlon's list of them."""
     copies("nii.gz", scan)(path, rows)
-    scan_files.nifti(path / "mask.nii.gz", (scan_files.voxels(shape=(48, 48, 32)) % 2).astype("u1"))
+    mask = (scan_files.voxels(shape=(48, 48, 32)) % 2).astype("u1")
+    scan_files.nifti(path / "mask.nii.gz", mask, np.eye(4))
     cases = [{"image": f"files/{n}.nii.gz", "label": f"masks/{n}.nii.gz"} for n in range(rows)]
     (path / "masks").mkdir()
     for case in cases:

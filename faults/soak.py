@@ -137,7 +137,10 @@ def soak(pipeline, corpus, folder, expected, chance, counts, enough):
         print(dict(sorted(counts.items())), flush=True)
         finished = how == "finished" and run.process.returncode == 0
     require(seen == expected, "batches are missing")
-    left = [*(folder / "cache").glob(".*"), *(folder / "temporary").iterdir()]
+    hidden = [
+        each for each in (folder / "cache").glob(".*") if each.name != ".digests"
+    ]  # It is kept.
+    left = [*hidden, *(folder / "temporary").iterdir()]
     require(not left, f"files are left: {left}")
 
 

@@ -120,7 +120,7 @@ def test_a_changed_file_or_setting_makes_a_new_cache(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [(b"<i2", b"<i8"), (b"<i2", b"<U1"), (b"\x93", b"\xa3"), (b"\x01", b"\x00")]
+    ("old", "new"), [(b"\x06", b"\x7f"), (b"<i2", b"<U1"), (b"\x93", b"\xa3"), (b"\x01", b"\x00")]
 )
 def test_a_damaged_layout_is_refused(tmp_path, monkeypatch, old, new):
     """The checksum that is compared on opening covers only a sample of a large file."""
