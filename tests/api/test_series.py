@@ -58,3 +58,5 @@ def test_columns_that_are_series_must_be_in_one_order():
     for n, y in [(FRAME.n, by_y.y), (by_y.n, FRAME.y)]:
         with pytest.raises(ph.PipelineError, match='Column "y" is a pandas Series'):
             ph.from_dict({"n": n, "y": y})
+        with pytest.raises(ph.PipelineError, match='Column "y" is a pandas Series'):
+            ph.volumes({"n": n, "y": y}, load=lambda _: np.ones((2, 2, 2)))

@@ -81,3 +81,14 @@ def test_scans_that_were_opened_otherwise_are_refused(tmp_path, name, value):
     with pytest.raises(ph.PipelineError, match=f"the same {name}=") as error:
         ph.concat([a, b])
     assert name != "orientation" or '"LPS"' in str(error.value)
+
+
+@pytest.mark.processes
+def test_workers_give_what_the_parts_hold():
+    def loaded(first):
+        return ph.volumes([first, first + 1], load=lambda n: voxels(n, (6, 5, 2)))
+
+    wanted = np.concatenate([np.moveaxis(voxels(n, (6, 5, 2)), 2, 0) for n in range(4)])
+    batches = ph.concat([loaded(0), loaded(2)]).slices().batch(2)
+    found = ph.Loader(batches, workers=1, executor="processes", tensors="numpy")
+    assert np.array_equal(np.concatenate([batch["image"][:, 0] for batch in found]), wanted)

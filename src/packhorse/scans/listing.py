@@ -20,6 +20,7 @@ from packhorse.scans.dicom_tree import Survey, find_series, is_reference
 from packhorse.sources.base import Source
 from packhorse.sources.columns import has_missing, plain_values
 from packhorse.sources.memory import from_columns
+from packhorse.sources.pandas_index import is_series
 from packhorse.sources.selected import Projected, Selected
 from packhorse.sources.visit import Visit
 from packhorse.util import checks
@@ -90,6 +91,8 @@ def list_scans(
     moved = root
     table: Source | None = None
     if isinstance(paths, Mapping):
+        if indexed := {name: each for name, each in paths.items() if is_series(each)}:
+            from_columns(indexed)  # It refuses Series whose indexes disagree.
         given = {
             name: each if _is_path(each) else _as_list(name, each) for name, each in paths.items()
         }
