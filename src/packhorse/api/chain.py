@@ -4,6 +4,7 @@ from dataclasses import replace
 from types import FunctionType
 from typing import Any, Self
 
+from packhorse.api.splits import check_drawable
 from packhorse.errors import PipelineError
 from packhorse.fitted.base import Fitted
 from packhorse.loader.view import Loadable
@@ -21,8 +22,10 @@ from packhorse.sources.column_map import ColumnMapped
 from packhorse.sources.mapped import Mapped
 from packhorse.sources.sampling import is_prompts
 from packhorse.sources.schema import Role
+from packhorse.sources.selected import Selected
 from packhorse.sources.torchvision_names import takes_only_images
 from packhorse.util import checks
+from packhorse.util.arrays import Ints
 from packhorse.util.wrong_arguments import explains_arguments
 
 LONGEST = 2**31 - 1
@@ -40,6 +43,13 @@ class Chain(Loadable):
     def _with(self, **changes: Any) -> Self:
         """Return data of the same class with some fields of the pipeline changed."""
         return type(self)(replace(self._pipeline, **changes))
+
+    def _keep(self, rows: Ints) -> Self:
+        """Keep the given rows, which are numbered as they lie beneath the order."""
+        source, order = self._pipeline.source, self._pipeline.order
+        if isinstance(order, Sample):
+            order = check_drawable(order.subset(rows))
+        return self._with(source=Selected(source, rows), order=order)
 
     def _stage(self, function: object) -> str:
         """Check that a function is one, and return a name for it that no earlier map has."""

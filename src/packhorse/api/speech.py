@@ -11,16 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal, Self
 import numpy as np
 
 from packhorse.api.columns import ColumnOperators
-from packhorse.api.splits import check_drawable
 from packhorse.errors import DataError, PipelineError, warn
 from packhorse.messages import count, listing, show
 from packhorse.passes import column_passes
-from packhorse.plan.sample import Sample
 from packhorse.sources.base import Source, read_unplanned
 from packhorse.sources.columns import values_of
 from packhorse.sources.provenance import places
 from packhorse.sources.sampling import sound_columns
-from packhorse.sources.selected import Selected
 from packhorse.sources.steps import Derived, step_behind
 from packhorse.store.metadata import Speech
 from packhorse.util import checks
@@ -118,7 +115,7 @@ class SpeechOperators(ColumnOperators):
 
     def _fitting(self, step: "SpeechInputs", unknown: str, overflow: str) -> Self:
         """Check all rows now where that decodes no sound, and leave out those that the user drops."""
-        source, order = self._pipeline.source, self._pipeline.order
+        source = self._pipeline.source
         drops = "drop" in (unknown, overflow)
         if source.info.streamed and drops:
             raise PipelineError(
@@ -131,11 +128,7 @@ class SpeechOperators(ColumnOperators):
         if mapped and not drops and unknown == "error":
             return self
         kept = _checked_rows(source, step, unknown, overflow, mapped)
-        if len(kept) == len(source):
-            return self
-        if isinstance(order, Sample):
-            order = check_drawable(order.subset(kept))
-        return self._with(source=Selected(source, kept), order=order)
+        return self if len(kept) == len(source) else self._keep(kept)
 
     def audio_windows(
         self,

@@ -70,13 +70,6 @@ class SubsetOperators(Chain, View):
         names = source.schema.names if columns is None else checks.names("columns", columns)
         return self._keep(column_passes.complete_rows(source, names))
 
-    def _keep(self, rows: Ints) -> Self:
-        """Keep the given rows, which are numbered as they lie beneath the order."""
-        source, order = self._pipeline.source, self._pipeline.order
-        if isinstance(order, Sample):
-            order = splits.check_drawable(order.subset(rows))
-        return self._with(source=Selected(source, rows), order=order)
-
     def select(self, indices: Iterable[int] | Iterable[bool]) -> Self:
         """Keep some rows, by their numbers or by a mask. After a shuffle, both go by epoch 0.
 
