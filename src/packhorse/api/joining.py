@@ -100,8 +100,8 @@ class JoinOperators(SubsetOperators):
         After a shuffle, that is the order of epoch 0. Each value stays with its row in later
         epochs.
 
-        A pandas Series is refused if its index is not 0, 1, 2 and so on, or if the rows have been
-        shuffled or sorted. If its order is right, pass `series.to_numpy()`.
+        A pandas Series is refused if its index may stand for other rows, as after a shuffle or a
+        sort. If its order is right, pass `series.to_numpy()`.
 
         Args:
             name: The new column's name.
