@@ -158,8 +158,7 @@ class Matcher:
         return codes[:size], codes[size:]
 
     def _look_up(self, ours: Ints, theirs: Ints, last: bool = False) -> Ints:
-        codes = pa.array(theirs[::-1] if last else theirs)
-        found: Ints = _filled(pc.index_in(pa.array(ours, mask=ours < 0), codes))
+        found = _first_places(ours, theirs[::-1] if last else theirs)
         found = np.where(found < 0, -1, len(theirs) - 1 - found) if last else found
         if self.match == "path":
             # The shortest path has set how much is compared, and two longer ones may differ above it.
@@ -237,6 +236,9 @@ def _filled(numbers: pa.Array) -> Ints:
 
 
 def _numbered(keys: pa.Array) -> Ints:
+    if types.is_integer(keys.type):  # Sorting millions takes less time and memory than hashing.
+        codes = np.unique(np.asarray(keys.fill_null(0)), return_inverse=True)[1]
+        return np.where(keys.is_null(), -1, codes)
     return (
         np.full(len(keys), -1)
         if types.is_null(keys.type)
@@ -249,9 +251,20 @@ def _combined(first: Ints, second: Ints) -> Ints:
     return _numbered(pa.array(pairs, mask=(first < 0) | (second < 0)))
 
 
+def _first_places(wanted: Ints, codes: Ints) -> Ints:
+    """Return where each wanted code first stands among some codes, or -1. A code of -1 is nowhere.
+
+    Codes count up from 0, so they index an array, which is far smaller than a hash table.
+    """
+    places = np.full(max(wanted.max(initial=0), codes.max(initial=0)) + 2, len(codes))
+    np.minimum.at(places, codes, np.arange(len(codes)))
+    places[-1] = len(codes)
+    places[places == len(codes)] = -1
+    return places[wanted]
+
+
 def _first_repeat(codes: Ints) -> tuple[int, int] | None:
     """Return where a key first stands and where it stands again, for the earliest such."""
-    array = pa.array(codes)
-    first = _filled(pc.index_in(array, array))
+    first = _first_places(codes, codes)
     again = np.flatnonzero((first != np.arange(len(codes))) & (codes >= 0))
     return (int(first[again[0]]), int(again[0])) if len(again) else None
