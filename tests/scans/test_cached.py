@@ -1,4 +1,5 @@
 import os
+import pickle
 from collections import Counter
 from pathlib import Path
 
@@ -168,3 +169,11 @@ def test_a_random_map_before_the_cut_is_not_repeated_with_one_draw(tmp_path):
     for repeated in (slices.repeat, lambda: ph.mix({"a": slices}, stop="never")):
         with pytest.raises(ph.PipelineError, match="Put the map after the cut"):
             repeated()
+
+
+def test_damaged_offsets_of_the_layout_are_refused(tmp_path, cache):
+    cached = pairs(tmp_path)[0].cache(workers=0)
+    (path := next(cache.rglob("packhorse_scan_layout.offsets.npy"))).chmod(0o644)
+    np.load(path, mmap_mode="r+")[1] = 1 << 50
+    with pytest.raises(ph.StoreError, match="is damaged"):
+        list(pickle.loads(pickle.dumps(cached)))

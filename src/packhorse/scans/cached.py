@@ -116,7 +116,8 @@ class CachedScans(Operator):
         decoder = msgspec.msgpack.Decoder(dict[str, _StoredVolume | None])
         store, sizes = self.stored.store, np.diff(self._bytes.offsets).tolist()
         with contextlib.suppress(msgspec.DecodeError, TypeError, ValueError, SyntaxError):
-            layouts = list(map(decoder.decode, store.column(_LAYOUT).to_pylist()))
+            (column := store.column(_LAYOUT)).validate(full=True)
+            layouts = list(map(decoder.decode, column.to_pylist()))
             kinds = {
                 frozenset((name, each.classes is None) for name, each in scan.items() if each)
                 for scan in layouts
