@@ -1,5 +1,4 @@
 import os
-import pickle
 from collections import Counter
 from pathlib import Path
 
@@ -175,5 +174,6 @@ def test_damaged_offsets_of_the_layout_are_refused(tmp_path, cache):
     cached = pairs(tmp_path)[0].cache(workers=0)
     (path := next(cache.rglob("packhorse_scan_layout.offsets.npy"))).chmod(0o644)
     np.load(path, mmap_mode="r+")[1] = 1 << 50
-    with pytest.raises(ph.StoreError, match="is damaged"):
-        list(pickle.loads(pickle.dumps(cached)))
+    vars(cached._pipeline.source).pop("_layouts", None)  # As if the sampled checksum had missed it.
+    with pytest.raises(ph.StoreError, match="layout of its scans"):
+        _ = cached._pipeline.source.shapes

@@ -127,3 +127,9 @@ def test_the_label_that_nnunet_ignores_is_neither_learned_nor_foreground(tmp_pat
     assert np.array_equal(scans[0]["label"], np.where(mask == 2, -100, mask.astype(int)))
     assert scans.classes.names == ["background", "organ"]
     assert {row["label"].item() for row in scans.patches(1, count=40, foreground=1.0)} == {1}
+
+
+def test_an_empty_list_of_modalities_is_one_channel(tmp_path):
+    task = {"modality": {}, "training": ["c.nii"]}
+    scans = ph.volumes(write(tmp_path, {"c_0000.nii": voxels()}, task))
+    assert np.array_equal(scans[0]["image"], [voxels()])

@@ -131,7 +131,7 @@ def _from_json(
         raise DataError(
             f"{where} has no list {show(wanted)}. Pass one of {listing(splits)} as split=."
         )
-    modalities = task.get("channel_names") or task.get("modality")
+    modalities = task.get("channel_names") or task.get("modality") or None
     channels = len(modalities) if isinstance(modalities, dict | list) else 1
     if isinstance(entries := splits[wanted], str):
         entries = _cases(where, task, root, entries, channels)
