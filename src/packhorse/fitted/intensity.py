@@ -94,8 +94,8 @@ class Intensity(Fitted):
                 standardizes by their mean and deviation, as nnU-Net does. Each scan counts alike.
                 Without masks, it goes by the voxels that are not air. `"scan"` is `per_scan`, with
                 `nonzero` if most scans are over a quarter zeros. `"auto"` takes a channel for CT if
-                every scan has values below -500 in it, and else uses `"scan"`. A list has a method
-                for each channel.
+                every scan has values below -500 in it, and uses `"scan"` if none has. It refuses a
+                channel on which the scans disagree. A list has a method for each channel.
         """
         reader = ScanReader(rows_to_fit(data, "Intensity.fit()"), "Intensity.fit()")
         names = reader.images if columns is None else checks.names("columns", columns)
