@@ -1,10 +1,12 @@
 """Bursts give what the ordinary way gives, which worker threads always take."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
-from helpers import documents
+from helpers import documents, write_jsonl
 
 import packhorse as ph
 from packhorse.loader import bursts
@@ -12,11 +14,16 @@ from packhorse.loader import bursts
 RNG = np.random.default_rng(0)
 TABLE = {"x": RNG.random((900, 3), np.float32), "y": RNG.integers(0, 5, 900)}
 LENGTHS = RNG.integers(2, 40, 700).tolist()
+ROWS = [{"n": n, "text": f"row {n}" if n % 9 else None} for n in range(1, 2500)]
 PIPELINES = {
     "arrays": lambda: ph.from_dict(TABLE).shuffle(1).batch(7),
     "a subset with labels": lambda: ph.from_dict(TABLE).skip(11).shuffle(1).batch(7, labels="y"),
     "plain numbers": lambda: ph.from_dict({"n": range(900)}).shuffle(4).batch(5),
     "wide rows": lambda: ph.from_dict({"x": RNG.random((150, 9000))}).batch(2, drop_last=True),
+    "texts": lambda: ph.from_dict(pa.Table.from_pylist(ROWS[:900])).shuffle(1).batch(6),
+    "a stream": lambda: ph.stream(write_jsonl(Path("a.jsonl"), ROWS)).shuffle(buffer=300).batch(5),
+    "a streamed dataset": lambda: ph.from_dict(TABLE).shuffle(1).repeat(2).batch(9),
+    "streamed packs": lambda: documents(LENGTHS).stream().pack(48).batch(2),
     "packs": lambda: documents(LENGTHS).shuffle(2).pack(48, window=300).batch(2),
     "flat packs": lambda: documents(LENGTHS).shuffle(2).pack(48, layout="flat").batch(2),
     "windows": lambda: documents(LENGTHS).windows(16).shuffle(3).batch(4),
@@ -26,7 +33,7 @@ PIPELINES = {
 
 
 @pytest.fixture(autouse=True)
-def burst_steps(monkeypatch):
+def burst_steps(monkeypatch, tmp_path):
     """The steps that came in bursts. Every batch counts as light, however busy the machine is."""
     steps, after = [], bursts.Bursts.after
 
@@ -35,6 +42,7 @@ def burst_steps(monkeypatch):
             steps.append(batch.step)
             yield batch
 
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(bursts, "LIGHT_SECONDS", 1e9)
     monkeypatch.setattr(bursts.Bursts, "after", noted)
     return steps
@@ -48,7 +56,8 @@ def both(batches, **options):
 def seen(batch):
     values = [(name, str(np.asarray(v).dtype), np.asarray(v).tolist()) for name, v in batch.items()]
     lengths = None if batch.lengths is None else batch.lengths.tolist()
-    facts = batch.rows.tolist(), batch.positions.tolist(), batch.epoch, batch.step, batch.filler
+    positions = batch._positions and batch.positions.tolist()
+    facts = batch.rows.tolist(), positions, batch.epoch, batch.step, batch.filler
     return type(batch), list(map(type, batch.values())), values, lengths, facts, batch._step_targets
 
 
@@ -60,13 +69,16 @@ def counts(loader):
 @pytest.mark.parametrize("ranks", [{}, {"rank": 1, "world_size": 3, "accumulate": 2}])
 @pytest.mark.parametrize("name", PIPELINES)
 def test_batches_states_and_counts_are_those_of_the_ordinary_way(name, ranks, burst_steps):
-    ours, reference = both(PIPELINES[name](), **ranks)
-    steps = len(ours) + 9
+    ours, reference = both(batches := PIPELINES[name](), **ranks)
+    steps = sum(1 for _ in both(batches, **ranks)[0]) + 9
+    burst_steps.clear()
     for batch, wanted in zip(ours.take(steps), reference.take(steps), strict=True):
         assert seen(batch) == seen(wanted)
         assert ours.state_dict() == reference.state_dict()
         assert (counts(ours), ours.origins()) == (counts(reference), reference.origins())
-    assert len(burst_steps) > steps / 2
+    # Lanes have no bursts, and nor have rows that a stream reads from a Dataset.
+    if "streamed" not in name and not (ranks and name == "a stream"):
+        assert len(burst_steps) > steps / 2
 
 
 @pytest.mark.parametrize("name", ["arrays", "packs", "windows"])
@@ -132,3 +144,13 @@ def test_a_bad_row_is_met_in_its_turn(burst_steps):
 def test_batches_whose_form_changes_keep_their_own(batches):
     ours, reference = both(batches)
     assert list(map(seen, ours)) == list(map(seen, reference))
+
+
+@pytest.mark.slow
+def test_a_stream_whose_rows_change_is_refused_in_its_turn(burst_steps):
+    rows = [{"n": n if n != 150_000 else "many", "pad": "x" * 9} for n in range(160_000)]
+    batches, found = ph.stream(write_jsonl(Path("a.jsonl"), rows)).batch(100), []
+    with pytest.raises(ph.DataError, match="line 150,001"):
+        found.extend(batch.step for batch in both(batches)[0])
+    assert found == list(range(1500))
+    assert len(burst_steps) > 1000

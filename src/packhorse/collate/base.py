@@ -42,8 +42,8 @@ class Collated:
     unfinished: dict[str, Levels] | None = None
     """The columns of images that the delivery is to convert, each with its rule."""
     is_plain: bool = False
-    """Whether a burst may follow. Unless the collator makes bursts itself, the values are then arrays
-    in which no row depends on another, so that a batch of more rows can be sliced."""
+    """Whether a burst may follow. Unless the collator makes bursts itself, the values are then
+    columns in which no row depends on another, so that a batch of more rows can be sliced."""
 
 
 LightBatch: TypeAlias = tuple[Batch, Ints | None, int, int]

@@ -28,7 +28,7 @@ from packhorse.messages import show
 from packhorse.plan.plan import Plan
 from packhorse.sources.base import Source, as_columns
 from packhorse.sources.code_names import name_of
-from packhorse.sources.columns import Columns, Fetched, UntypedNumbers, rows_of
+from packhorse.sources.columns import Columns, Fetched, NonNumericValues, UntypedNumbers, rows_of
 from packhorse.sources.copies import own_copy
 from packhorse.sources.loss_masks import count_targets, learned_tokens, not_per_token
 from packhorse.sources.provenance import by_source, places
@@ -52,6 +52,9 @@ from packhorse.sources.visit import Visit
 from packhorse.store.metadata import TokenColumn
 from packhorse.util import checks
 from packhorse.util.arrays import IGNORE, TOKENS, Ints, Ragged, as_ragged, is_array, offsets_of
+
+_OF_ONE_KIND = (np.ndarray, UntypedNumbers, NonNumericValues)
+"""Columns whose type in a batch does not depend on which rows it has."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,8 +143,8 @@ class RowCollator(Collator):
             batch.unfinished = unfinished
             batch.is_plain = (
                 not (may_vary or self.images or self.tokenized or self.padding.column)
-                and all(isinstance(each, np.ndarray | UntypedNumbers) for each in columns.values())
-                and all(type(each) is np.ndarray for each in values.values())
+                and all(isinstance(each, _OF_ONE_KIND) for each in columns.values())
+                and all(type(each) in (np.ndarray, list) for each in values.values())
             )
             return batch
         batch = self._pad_tokens(source, plan, values, shapes, may_vary)

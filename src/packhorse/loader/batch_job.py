@@ -94,6 +94,12 @@ class BatchJob(Job):
             collated.times, trace.times = trace.times, {}
         return collated
 
+    def pipeline_for(self, item: Task) -> Pipeline:
+        """Return the pipeline whose rows a task's plan numbers. For a stream, those are a window's."""
+        if item.window_rows is None:
+            return self.pipeline
+        return self._for_window(item.window_rows, item.late_columns).pipeline
+
     def _for_window(self, rows: "StreamRows", late: tuple[str, ...]) -> "BatchJob":
         """Return the job for some rows of a stream. The latest is kept, as many batches share them."""
         latest = self._latest

@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 
 from packhorse.collate.base import Collated, LightBatch
-from packhorse.loader.delivery import Delivery
+from packhorse.loader.batch_job import BatchJob
+from packhorse.loader.delivery import Feed
 from packhorse.loader.schedule import Schedule
 from packhorse.loader.stats import Tally
 from packhorse.loader.tasks import Task
@@ -28,18 +29,18 @@ _MOST_BATCHES = 128
 """After so many, one takes the ordinary way again, so that the runner sees if they become slow."""
 _BYTES = 1 << 18
 """The size of the arrays that small batches are sliced from. A batch that is kept keeps them."""
+_OBJECT_BYTES = 64
+"""What a value of a list, such as a text, counts towards that."""
 
 
 class Bursts:
     """The bursts of one loop. After one has failed there are no more, as each try costs a batch."""
 
-    def __init__(
-        self, pipeline: Pipeline, schedule: Schedule, delivery: Delivery, tally: Tally
-    ) -> None:
-        self._pipeline, self._delivery, self._tally = pipeline, delivery, tally
+    def __init__(self, pipeline: Pipeline, schedule: Schedule, feed: Feed, tally: Tally) -> None:
+        self._feed, self._tally = feed, tally
         self._rank, self._world_size = schedule.rank, schedule.world_size
-        one_by_one = pipeline.user_code or pipeline.unit_copies > 1 or delivery.moves
-        self._possible = not one_by_one and not pipeline.source.info.streamed
+        one_by_one = pipeline.user_code or pipeline.unit_copies > 1 or feed.delivery.moves
+        self._possible = not one_by_one and not pipeline.source.info.source_names
 
     def may_follow(self, task: Task, collated: Collated) -> bool:
         """Return whether a batch that has just been handed over shows that a burst can follow."""
@@ -51,7 +52,7 @@ class Bursts:
 
         Each moves ``task`` on to its own step, and is counted. The schedule goes on after that step.
         """
-        pipeline, tally, world_size = self._pipeline, self._tally, self._world_size
+        job, tally, world_size = self._feed.runner.job, self._tally, self._world_size
         stretch, size = task.stretch, task.stretch.dealing.size
         plan, group = stretch.plan, stretch.dealing.group
         # Levelling changes only the last two groups.
@@ -64,8 +65,10 @@ class Bursts:
         sizes = plan.spans_before(firsts + size) - starts
         own = runs(starts, sizes) if world_size > 1 else slice(starts[0], starts[0] + sizes.sum())
         planned, draws = plan.rows[own], plan.draws[own]
-        rows = np.array(pipeline.source.provenance.numbers(planned))
-        facts = self._delivery.facts(task, collated)
+        assert isinstance(job, BatchJob)
+        pipeline, window = job.pipeline_for(task), task.window_rows
+        rows = np.array((pipeline.source.provenance if window is None else window).numbers(planned))
+        facts = self._feed.delivery.facts(task, collated)
         convert = facts["_from_numpy"] or np.asarray
         made = pipeline.collator.burst(pipeline.source, plan, firsts, size, convert)
         if made is None:
@@ -103,22 +106,22 @@ def _sliced(
 ) -> Iterator[LightBatch]:
     """Make batches of ``size`` rows each, as slices of larger ones that have the form of ``model``."""
     collator, source, kind = pipeline.collator, pipeline.source, pipeline.collator.kind
-    form = [(name, array.dtype, array.shape[1:]) for name, array in model.values.items()]
-    batch_bytes = size * sum(array[:1].nbytes for array in model.values.values())
-    at_once = size * max(1, _BYTES // max(1, batch_bytes))
-    counts = None, model.tokens, model.cells
+    form, counts = _form(model), (None, model.tokens, model.cells)
+    row_bytes = sum(getattr(each[:1], "nbytes", _OBJECT_BYTES) for each in model.values.values())
+    at_once = size * max(1, _BYTES // max(1, size * row_bytes))
     rows, draws = plan.rows, plan.draws
     for first in range(0, len(rows), at_once):
         visit.draws = draws[first : first + at_once]
         large = collator(source, Plan(rows[first : first + at_once], visit.draws), visit)
-        arrays = large.values.items()
-        if at_once == size and large.is_plain:  # It is the very batch of the ordinary way.
-            yield kind(zip(large.values, map(convert, large.values.values()), strict=True)), *counts
-            continue
-        if not large.is_plain or form != [(n, each.dtype, each.shape[1:]) for n, each in arrays]:
+        if not large.is_plain or _form(large) != form:
             return
+        columns = [(n, c, list if type(c) is list else convert) for n, c in large.values.items()]
         for start in range(0, len(visit.draws), size):
             batch = kind()
-            for name, array in arrays:
-                batch[name] = convert(array[start : start + size])
+            for name, column, finish in columns:
+                batch[name] = finish(column[start : start + size])
             yield batch, *counts
+
+
+def _form(batch: Collated) -> list[Any]:
+    return [(n, type(c) is list or (c.dtype, c.shape[1:])) for n, c in batch.values.items()]

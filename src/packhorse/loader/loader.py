@@ -222,7 +222,7 @@ class Loader:
         clock, skipping_rows = time.perf_counter, self._options.skip
         began, schedule, across_epochs = clock(), self._schedule, steps is not None
         files, moves = Watch(self._pipeline.source), position.moves
-        bursts = Bursts(self._pipeline, schedule, feed.delivery, tally)
+        bursts = Bursts(self._pipeline, schedule, feed, tally)
         handed, stretch, done = 0, None, False
         cursor = position.begin(loop)
         try:
