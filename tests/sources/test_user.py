@@ -67,7 +67,7 @@ def test_getitems_is_used_where_there_is_one():
         ([(1, 2), (1,)], "Row 1: expected the same parts"),
         ([(np.ones(2), 0), (np.ones(3), 0)], "Row 1, part 0: its length is 3.*Pass ragged=0"),
         (
-            [{"x": np.ones((2, 2))}, {"x": np.ones((2, 3))}],
+            [{"x": np.ones((3, 2))}, {"x": np.ones((2, 3))}],
             r'Row 1, column "x": its shape is \(2, 3\)',
         ),
         ({"x": [1]}, r"ph\.from_dict"),

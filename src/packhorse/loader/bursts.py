@@ -40,12 +40,15 @@ class Bursts:
         self._feed, self._tally = feed, tally
         self._rank, self._world_size = schedule.rank, schedule.world_size
         one_by_one = pipeline.user_code or pipeline.unit_copies > 1 or feed.delivery.moves
-        self._possible = not one_by_one and not pipeline.source.info.source_names
+        # More rows at once would span more blocks than are kept open.
+        in_blocks = pipeline.source.blocks.caches or pipeline.source.blocks.bounds is not None
+        self._possible = not (one_by_one or in_blocks or pipeline.source.info.source_names)
 
     def may_follow(self, task: Task, collated: Collated) -> bool:
         """Return whether a batch that has just been handed over shows that a burst can follow."""
         plain = collated.is_plain and not collated.skipped and collated.seconds < LIGHT_SECONDS / 2
-        return plain and self._possible and task.is_newest and task.blocks is None
+        at_hand = task.window_rows is None or task.window_rows.data is not None
+        return plain and self._possible and task.is_newest and at_hand
 
     def after(self, task: Task, collated: Collated, most: int | None) -> Iterator[Any]:
         """Yield at most so many of the batches after a task's.
