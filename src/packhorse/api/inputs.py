@@ -168,7 +168,6 @@ def read(
         >>> lines = read("corpus/**/*.txt", rows="line")  # doctest: +SKIP
     """
     arguments = dict(locals())
-    from packhorse.api.paired import read_paired
     from packhorse.formats.options import ReadOptions
     from packhorse.formats.resolve import find_paths
 
@@ -179,6 +178,8 @@ def read(
             raise TypeError(f"read() got an unexpected keyword argument {name!r}")
     options = ReadOptions.of(arguments | format_options)
     if isinstance(paths, Mapping):
+        from packhorse.api.paired import read_paired
+
         return read_paired(paths, options)
     return _dataset(find_paths(paths, options))
 

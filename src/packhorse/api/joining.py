@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,6 @@ from packhorse.loader.row_numbers import check_lined_up
 from packhorse.messages import listing, show
 from packhorse.passes.job import check_not_random
 from packhorse.passes.key_columns import key_column
-from packhorse.passes.matching import MATCHES, JoinSide, Matcher
 from packhorse.passes.times import as_times, looks_like_dates
 from packhorse.sources.base import Source
 from packhorse.sources.beside import Beside, WithGaps
@@ -25,6 +24,9 @@ from packhorse.sources.schema import Role
 from packhorse.sources.selected import Projected, Selected
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS
+
+if TYPE_CHECKING:
+    from packhorse.passes.matching import Matcher
 
 _TWO_NAMES = 'If the table has another name for the key, pass both, as in on={"image": "id"}.'
 
@@ -69,6 +71,8 @@ class JoinOperators(SubsetOperators):
             >>> files.join({"id": ["a", "b"], "age": [30, 41]}, on={"file": "id"}, match="stem")[0]
             {'file': 'b.png', 'age': 41}
         """
+        from packhorse.passes.matching import MATCHES, JoinSide, Matcher
+
         self._check_place("join(table, on)")
         checks.one_of("match", match, MATCHES)
         checks.one_of("missing", missing, ("error", "drop", "keep"))
@@ -169,14 +173,14 @@ class JoinOperators(SubsetOperators):
         return self._keep(order.to_numpy().astype(np.int64))
 
     def _with_whole_joined(
-        self, matcher: Matcher, more: Source, missing: str, repeated: str
+        self, matcher: "Matcher", more: Source, missing: str, repeated: str
     ) -> Self:
         """Join the data that was split too, so that its parts number the joined classes alike."""
         whole = self._pipeline.whole
         if whole is None or self._pipeline.split is None or whole.info.user_code:
             return self
         try:
-            rows = replace(matcher, data=JoinSide.of(whole, matcher.data.names)).rows(
+            rows = replace(matcher, data=matcher.data.of(whole, matcher.data.names)).rows(
                 missing, repeated
             )
         except DataError:  # The table is for this part alone.
