@@ -227,6 +227,12 @@ class SubsetOperators(Chain, View):
         """Return the part of each row, in the order in which the rows are shown."""
         pipeline = self._pipeline
         seed, group = seed_of(seed), self._groups(group, stable)
+        if group is None and (
+            pipeline.source.info.about.rates or pipeline.source.info.about.speech
+        ):
+            from packhorse.passes.overlaps import overlapping_segments
+
+            group = overlapping_segments(self._as_shown())
         if pipeline.windows is None:
             return splits.split_rows(self._as_shown(), shares, seed, stratify, group, stable)
         given = stratify is not None or group is not None or stable
