@@ -21,3 +21,6 @@ def test_cached_kernels_and_stores_load_without_the_compiler_or_pandas(tmp_path,
     assert {"numba", "numba.np.arraymath"} <= set(cold)
     assert "numba" in warm
     assert not {"numba.np.arraymath", "scipy.linalg", "awkward", "pandas"} & set(warm)
+    for path_of_kernel in (tmp_path / "kernels").rglob("*.nbc"):
+        path_of_kernel.write_bytes(path_of_kernel.read_bytes()[:99])
+    assert output_of([sys.executable, "-c", SCRIPT, path]).split()[0] == cold[0]

@@ -23,8 +23,21 @@ PIPELINES = {
     "texts": lambda: ph.from_dict(pa.Table.from_pylist(ROWS[:900])).shuffle(1).batch(6),
     "a stream": lambda: ph.stream(write_jsonl(Path("a.jsonl"), ROWS)).shuffle(buffer=300).batch(5),
     "a streamed dataset": lambda: ph.from_dict(TABLE).shuffle(1).repeat(2).batch(9),
+    "streamed text in packs": lambda: (
+        ph.stream(write_jsonl(Path("a.jsonl"), ROWS))
+        .drop_missing()
+        .tokenize("bytes")
+        .pack(48)
+        .batch(2)
+    ),
+    "streamed text": lambda: (
+        ph.stream(write_jsonl(Path("a.jsonl"), ROWS[:8] * 200)).tokenize("bytes").pack(48).batch(2)
+    ),
     "streamed packs": lambda: documents(LENGTHS).stream().pack(48).batch(2),
     "packs": lambda: documents(LENGTHS).shuffle(2).pack(48, window=300).batch(2),
+    "packs of a split": lambda: (
+        documents(LENGTHS).split({"a": 0.9, "b": 0.1})["a"].pack(48).batch(2)
+    ),
     "flat packs": lambda: documents(LENGTHS).shuffle(2).pack(48, layout="flat").batch(2),
     "windows": lambda: documents(LENGTHS).windows(16).shuffle(3).batch(4),
     "long windows": lambda: documents(LENGTHS).windows(2048, stride=90).shuffle(3).batch(2),

@@ -23,7 +23,7 @@ from packhorse.plan.order import AppliedShuffle, Order, Shuffle
 from packhorse.plan.overflow import OVERFLOWS
 from packhorse.sources.base import Call
 from packhorse.sources.block_source import check_repeatable, redrawn_at_each_visit
-from packhorse.sources.columns import rows_of
+from packhorse.sources.columns import missing_in, rows_of
 from packhorse.sources.sampling import has_text
 from packhorse.sources.visit import Visit
 from packhorse.streams import budget, build
@@ -201,6 +201,15 @@ class StreamOperators(ImageOperators, BatchOperators):
         self._check_not_isolated("filter(function)")
         stage = Filter(Call(function, self._stage(function), bool(batched)))
         return type(self)(build.stage_maps(self._pipeline, stage))
+
+    def drop_missing(self, columns: str | Iterable[str] | None = None) -> Self:
+        """Keep the rows that have no missing value, as the rows are read.
+
+        Args:
+            columns: The columns to look at. By default, they are all.
+        """
+        names = None if columns is None else checks.names("columns", columns)
+        return self.filter(partial(_is_complete, names), batched=True)
 
     def decontaminate(
         self, against: Any, column: str | Iterable[str] = "text", ngram: int = 13
@@ -495,3 +504,9 @@ class StreamOperators(ImageOperators, BatchOperators):
         )
 
     patches = slices
+
+
+def _is_complete(names: list[str] | None, columns: dict[str, Any]) -> Any:
+    for name in names or ():
+        checks.has_column(name, columns)
+    return ~np.any([missing_in(columns[name]) for name in names or columns], axis=0)

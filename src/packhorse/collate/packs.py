@@ -212,7 +212,7 @@ class PackCollator(SegmentCollator):
         if tokens == len(rows) if marked is None else values[LABELS].max() == IGNORE:
             values["num_items_in_batch"] = 1
         batch = Collated(values, used, tokens, len(used) * width)
-        batch.is_plain = self._is_plain and rows is plan.rows
+        batch.is_plain = self._is_plain
         if self.align:
             batch.alignment = self._add_aligned_bounds(values, plan.lengths, bounds)
         if self.kept_columns:
@@ -230,13 +230,18 @@ class PackCollator(SegmentCollator):
     ) -> Iterator[LightBatch]:
         """Make each batch by itself, as one fills the processor's cache, but look up all at once."""
         assert isinstance(plan, PackPlan)
-        if (runs := sequences_of(source).contiguous) is None or paging.needs_prefetch():
+        documents, one = sequences_of(source), Visit(0, 0, plan.draws[:1])
+        runs, again = (documents.locate(plan.rows[:1], one)[0] for _ in range(2))
+        if runs is not again or paging.needs_prefetch():  # They are copied, or may be on the disk.
             return
         starts = plan.spans_before(firsts)
         counts = plan.spans_before(firsts + size) - starts
         spans = ranges(starts, counts)
         lengths, stops = plan.lengths[spans], counts.cumsum()
-        begins = _begins(runs, plan.rows[spans], plan.starts[spans], lengths)
+        runs, rows = documents.locate(plan.rows[spans], Visit(0, 0, plan.draws[spans]))
+        if runs is not again:
+            return
+        begins = _begins(runs, rows, plan.starts[spans], lengths)
         if self.flat:
             bounds, packs = np.append(0, stops), 1
             widths = np.add.reduceat(lengths, bounds[:-1]).tolist()

@@ -12,7 +12,7 @@ import msgspec
 
 from packhorse import limits
 from packhorse.errors import DataError, PackhorseError, PipelineError
-from packhorse.loader.view import View
+from packhorse.loader.view import Loadable, View
 from packhorse.messages import printable, show
 from packhorse.sources.base import Source
 
@@ -136,6 +136,11 @@ def rows_to_read(data: View, call: str) -> Source:
 
 def rows_to_fit(data: View, call: str, *, held_out: bool = False) -> Source:
     """Return the rows to fit on. Refuse none, and a held-out split unless ``held_out`` allows it."""
+    if isinstance(data, Loadable) and data._pipeline.source.info.streamed:
+        raise PipelineError(
+            f"{call} can't read a stream. Fit on a part of it, as in stream.take(100_000).cache(), "
+            "and .apply() the result to the stream."
+        )
     source = rows_to_read(data, call)
     if not len(source):
         raise DataError(f"{call} needs at least one row, found none.")

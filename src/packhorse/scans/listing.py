@@ -158,7 +158,8 @@ def list_scans(
             )
     if scans.ids is not None and len(scans.ids) != len(scans):
         raise PipelineError(
-            f"ids has {count(len(scans.ids), 'name')}, for {count(len(scans), 'scan')}."
+            f"ids has {count(len(scans.ids), 'name')}, for {count(len(scans), 'scan')}. Give "
+            "one for each scan, or leave out ids= to have them numbered."
         )
     return scans
 

@@ -59,7 +59,8 @@ def cached_kernel(function: Callable[..., Any]) -> Any:
         @no_collections()
         def load_without_compiler(signature: Any, context: Any) -> Any:
             rtsys.initialize(context)
-            with guard():
+            # A file that was cut short, as on a full disk, is compiled and written again.
+            with guard(), contextlib.suppress(EOFError, pickle.UnpicklingError):
                 return load(signature, context)
 
         def read(name: str) -> Any:
