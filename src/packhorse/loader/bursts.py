@@ -47,7 +47,7 @@ class Bursts:
     def may_follow(self, task: Task, collated: Collated) -> bool:
         """Return whether a batch that has just been handed over shows that a burst can follow."""
         plain = collated.is_plain and not collated.skipped and collated.seconds < LIGHT_SECONDS / 2
-        at_hand = task.window_rows is None or task.window_rows.data is not None
+        at_hand = task.window_rows is None or task.window_rows.in_memory
         return plain and self._possible and task.is_newest and at_hand
 
     def after(self, task: Task, collated: Collated, most: int | None) -> Iterator[Any]:

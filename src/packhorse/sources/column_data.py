@@ -221,13 +221,7 @@ class ArrowColumn(ColumnData):
         return layout.numpy_type(kind) if layout.is_number(kind) else None
 
     def stored(self, rows: Ints) -> tuple[pa.Field, pa.Array]:
-        if _is_run(rows):
-            return self._field, self._checked.slice(rows[0], len(rows))
-        # From a buffer, since converting an array would have Arrow import pandas.
-        buffers = [None, pa.py_buffer(np.ascontiguousarray(rows))]
-        return self._field, self._checked.take(
-            pa.Array.from_buffers(pa.int64(), len(rows), buffers)
-        )
+        return self._field, arrow_rows(self._checked, rows)
 
     def sizes(self, rows: Ints) -> Ints | int:
         if types.is_large_string(self._array.type) or types.is_large_binary(self._array.type):
@@ -239,6 +233,15 @@ class ArrowColumn(ColumnData):
 
     def contents(self) -> Iterator[Array | None]:
         return (piece for _, piece in layout.flatten(self._array, ""))
+
+
+def arrow_rows(array: pa.Array, rows: Ints) -> pa.Array:
+    """Return some rows of an Arrow array, as a view if they follow each other."""
+    if _is_run(rows):
+        return array.slice(rows[0], len(rows))
+    # From a buffer, since converting an array would have Arrow import pandas.
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(rows, np.int64))]
+    return array.take(pa.Array.from_buffers(pa.int64(), len(rows), buffers))
 
 
 def _is_run(rows: Ints) -> bool:

@@ -19,18 +19,12 @@ from packhorse.formats.files import base_of
 from packhorse.formats.partitions import blocks_in, columns_within
 from packhorse.io.file import File, check_unchanged, open_raw, reading
 from packhorse.messages import printable
-from packhorse.sources.column_data import ArrowColumn
-from packhorse.sources.columns import (
-    Column,
-    Columns,
-    NonNumericValues,
-    NullableValues,
-    UntypedNumbers,
-)
+from packhorse.sources.columns import NonNumericValues, NullableValues, UntypedNumbers
 from packhorse.store.layout import is_number, single
 from packhorse.store.metadata import DatasetMetadata
 from packhorse.store.types import concat, is_list
 from packhorse.store.values import JSON, to_python
+from packhorse.streams.held import Held, hold
 from packhorse.streams.rows import Chunk, RowOrigins
 from packhorse.streams.shards import SHARD_BITS, ShardRuns, Shards, SkippedRow, digest_rows
 from packhorse.util import checks
@@ -93,7 +87,7 @@ class FileShards(Shards):
             checks.has_column(self._columns[0], [*table.column_names, *parsed.unread])
         kinds = {name: (set[str](), False) for name in self._columns or table.column_names}
         for field in table.schema:
-            column = self._column(field, single(table[field.name]))
+            column = hold(field, single(table[field.name]))
             numbers = column.numbers if isinstance(column, UntypedNumbers) else column
             dtype = getattr(numbers, "dtype", None)
             floats = dtype is not None and dtype.kind == "f"
@@ -166,14 +160,14 @@ class FileShards(Shards):
             return Chunk.empty(self.about)
         numbers = np.arange(size) + ((shard << SHARD_BITS) + done)
         origins = RowOrigins.of(numbers, parsed.lines, name)
-        table, columns = concat([parsed.table]), Columns()
+        table, columns = concat([parsed.table]), dict[str, Held]()
         arrays = {field.name: (field, single(table[field.name])) for field in table.schema}
         if mismatches := self._find_mismatches(
             {name: array for name, (_, array) in arrays.items()}
         ):
             origins = replace(origins, mismatches=mismatches)
         for name, (_, floats) in self._kinds.items():
-            column = self._column(*arrays[name]) if name in arrays else [None] * size
+            column = hold(*arrays[name]) if name in arrays else [None] * size
             whole = (
                 isinstance(column, UntypedNumbers)
                 and getattr(column.numbers, "dtype", None) == np.int64
@@ -182,13 +176,9 @@ class FileShards(Shards):
                 values = to_python(arrays[name][1]) if name in arrays else [None] * size
                 column = NullableValues(values, np.dtype(np.float64))
             columns[name] = column
-        columns |= {name: self._column(*arrays[name]) for name in origins.late_columns}
+        columns |= {name: hold(*arrays[name]) for name in origins.late_columns}
         respelled = dict(self._head[0].respelled or {})
         return Chunk(columns, origins, self.about.changed(respelled=respelled))
-
-    @staticmethod
-    def _column(field: pa.Field, array: pa.Array) -> Column:
-        return ArrowColumn(field, array).take(np.arange(len(array)))
 
     def _find_mismatches(self, arrays: dict[str, pa.Array]) -> dict[tuple[str, str], Array]:
         """Mark the rows that have a column that the first rows lack, or another kind of value."""
@@ -223,7 +213,7 @@ class _ValueInterner:
 
     def intern_values(self, chunk: Chunk) -> None:
         """Replace a chunk's long values, in place, with equal ones that were seen before."""
-        for column in chunk.data.values() if isinstance(chunk.data, dict) else ():
+        for column in chunk.held.values() if isinstance(chunk.held, dict) else ():
             if isinstance(column, NonNumericValues):
                 column[:] = map(self._intern, column)
 

@@ -15,21 +15,14 @@ from packhorse.errors import DataError
 from packhorse.formats.base import check_sparsity
 from packhorse.messages import listing, printable
 from packhorse.sources.base import Source, SourceInfo, as_columns, read_unplanned
-from packhorse.sources.columns import (
-    Columns,
-    Fetched,
-    UntypedNumbers,
-    bulk_of,
-    count_of,
-    join_columns,
-    take_rows,
-)
+from packhorse.sources.columns import Columns, Fetched, UntypedNumbers, count_of, join_columns
 from packhorse.sources.provenance import SourceRows, by_source
 from packhorse.sources.root import Root
 from packhorse.sources.schema import Schema, inferred
 from packhorse.sources.sequences import Sequences, has_lengths, token_runs
 from packhorse.sources.visit import Visit
 from packhorse.store.metadata import ORIGIN, DatasetMetadata
+from packhorse.streams.held import Held, as_column, bulk_held, join_held, take_held
 from packhorse.streams.used import TURN_BITS
 from packhorse.util import checks
 from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, read_only
@@ -122,14 +115,17 @@ class StreamRows(Root):
     """A source of a few rows of a stream, such as those of one piece or one window."""
 
     _about: DatasetMetadata
-    is_copied_by_join: ClassVar[bool] = False
-    """Whether its values are in memory, so that joining it to others copies them."""
+    in_memory: ClassVar[bool] = False
+    """Whether its values are at hand, so that a join copies them. Others are read when needed."""
     is_mixture: ClassVar[bool] = False
     """Whether its rows stay with several sources, which may each have other columns."""
     left_out: Counter[str] | None = None
     """What the stages that made these rows have left out."""
-    data: Fetched | None = None
-    """The rows' values if they are in memory, and None if they are read when they are needed."""
+
+    @property
+    def data(self) -> Fetched | None:
+        """The rows' values if they are in memory."""
+        return None
 
     @abstractmethod
     def subset(self, rows: Ints) -> "StreamRows":
@@ -192,15 +188,26 @@ def join_rows(parts: Sequence[StreamRows]) -> StreamRows:
 class Chunk(StreamRows):
     """A stream's rows in memory, as columns or as a list of rows that are not dicts."""
 
-    is_copied_by_join = True
+    in_memory = True
     _rebuilt = (*StreamRows._rebuilt, "schema", "tokens")
 
-    def __init__(self, data: Fetched, origins: RowOrigins, about: DatasetMetadata) -> None:
+    def __init__(
+        self, data: dict[str, Held] | list[Any], origins: RowOrigins, about: DatasetMetadata
+    ) -> None:
         self._row_origins, self._about = origins, about
-        self.data: Fetched = []
+        self.held: dict[str, Held] | list[Any] = []
         if isinstance(data, list) and data and isinstance(data[0], Mapping):
             data = as_columns(self, data, np.arange(len(data)))
-        self.data = data
+        self.held = data
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A view of an Arrow array would be sent with all that it was cut from.
+        return super().__getstate__() | {"held": self.data}
+
+    @property
+    def data(self) -> Fetched:
+        held = self.held
+        return {name: as_column(held[name]) for name in held} if isinstance(held, dict) else held
 
     @classmethod
     def empty(cls, about: DatasetMetadata) -> "Chunk":
@@ -217,32 +224,37 @@ class Chunk(StreamRows):
 
     @property
     def bulk(self) -> int:
-        return sum(map(bulk_of, self.data.values())) if isinstance(self.data, dict) else 0
+        return sum(map(bulk_held, self.held.values())) if isinstance(self.held, dict) else 0
 
     @cached_property
     def schema(self) -> Schema:
-        return inferred(self.data if isinstance(self.data, dict) else {}, self._about)
+        held = self.held if isinstance(self.held, dict) else {}
+        firsts = {n: as_column(c[:1]) if isinstance(c, pa.Array) else c for n, c in held.items()}
+        return inferred(firsts, self._about)
 
     def fetch(self, rows: Ints, visit: Visit) -> Fetched:
-        if isinstance(self.data, dict):
+        if isinstance(self.held, dict):
             return self.read(rows, None, visit)
-        return list(map(self.data.__getitem__, rows.tolist()))
+        return list(map(self.held.__getitem__, rows.tolist()))
 
     def read(self, rows: Ints, columns: Sequence[str] | None, visit: Visit) -> Columns:
-        data = self.data
-        if not isinstance(data, dict):
+        held = self.held
+        if not isinstance(held, dict):
             return as_columns(self, self.fetch(rows, visit), rows) or {n: [] for n in columns or ()}
         for name in columns or ():
-            checks.has_column(name, data)
-        return {name: take_rows(data[name], rows) for name in columns or data}
+            checks.has_column(name, held)
+        return {name: as_column(take_held(held[name], rows)) for name in columns or held}
 
     def subset(self, rows: Ints) -> "Chunk":
-        return Chunk(self.fetch(rows, Visit(0, 0, rows)), self._row_origins.take(rows), self._about)
+        held, origins = self.held, self._row_origins.take(rows)
+        if isinstance(held, dict):
+            return Chunk({name: take_held(held[name], rows) for name in held}, origins, self._about)
+        return Chunk(self.fetch(rows, Visit(0, 0, rows)), origins, self._about)
 
     @classmethod
     def join(cls, parts: Sequence["Chunk"]) -> "Chunk":
         origins, first = RowOrigins.join([part.row_origins for part in parts]), parts[0]
-        return Chunk(join_fetched(parts, [part.data for part in parts]), origins, first.info.about)
+        return Chunk(join_fetched(parts, [part.held for part in parts]), origins, first.info.about)
 
     def sequences(self, column: str) -> Sequences | None:
         runs = self.tokens if column == TOKENS else self._runs_in(column)
@@ -257,9 +269,9 @@ class Chunk(StreamRows):
 
     def _runs_in(self, name: str) -> Ragged | None:
         """Return a column as runs of whole numbers, or None if it holds something else."""
-        if not isinstance(self.data, dict) or name not in self.data:
+        if not isinstance(self.held, dict) or name not in self.held:
             return None
-        column = self.data[name]
+        column = self.held[name]
         runs = column.numbers if isinstance(column, UntypedNumbers) else column
         if isinstance(runs, Ragged) and runs.values.ndim == 1 and runs.values.dtype.kind in "iu":
             return Ragged(read_only(runs.values), read_only(runs.offsets))
@@ -326,7 +338,7 @@ def join_fetched(
             )
     if not isinstance(first, dict):
         return list(chain.from_iterable(parts))
-    return {name: join_columns(name, [part[name] for part in parts]) for name in first}  # type: ignore[call-overload]
+    return {name: join_held(name, [part[name] for part in parts]) for name in first}  # type: ignore[call-overload]
 
 
 class DatasetRows(StreamRows):

@@ -298,7 +298,7 @@ class _LaneEpoch:
         (rows, first, _), *later = self._rows.values()
         # To join is to copy, and mostly a few rows of the first window are left. One stays, for
         # the kinds of its columns. The last stretch keeps all: a filler is modelled on the first.
-        if later and rows.is_copied_by_join and not stretch.last:
+        if later and rows.in_memory and not stretch.last:
             gone = min(int(stretch.plan.rows.min()) - first, len(rows) - 1)
             if gone > len(rows) // 2:
                 rows, first = rows.subset(np.arange(gone, len(rows))), first + gone
