@@ -60,3 +60,22 @@ def test_columns_that_are_series_must_be_in_one_order():
             ph.from_dict({"n": n, "y": y})
         with pytest.raises(ph.PipelineError, match='Column "y" is a pandas Series'):
             ph.volumes({"n": n, "y": y}, load=lambda _: np.ones((2, 2, 2)))
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        lambda other: (FRAME.n, {"ids": "case " + other.n.astype(str)}),
+        lambda other: (FRAME.n, {"columns": {"y": other.y}}),
+        lambda other: ({"image": FRAME.n}, {"columns": other[["y"]]}),
+        lambda other: (range(12), {"ids": "case " + FRAME.n.astype(str), "columns": other[["y"]]}),
+    ],
+)
+def test_scans_and_their_ids_and_columns_must_be_in_one_order(arguments):
+    def opened(other):
+        keys, more = arguments(other)
+        return ph.volumes(keys, load=lambda _: np.ones((2, 2, 2)), **more)
+
+    assert len(opened(FRAME)) == 12
+    with pytest.raises(ph.PipelineError, match="is a pandas Series"):
+        opened(FRAME.sort_values("y"))

@@ -91,8 +91,7 @@ def list_scans(
     moved = root
     table: Source | None = None
     if isinstance(paths, Mapping):
-        if indexed := {name: each for name, each in paths.items() if is_series(each)}:
-            from_columns(indexed)  # It refuses Series whose indexes disagree.
+        _check_indexes(paths=paths)
         given = {
             name: each if _is_path(each) else _as_list(name, each) for name, each in paths.items()
         }
@@ -147,9 +146,10 @@ def list_scans(
             scans.column(ids) if isinstance(ids, str) else plain_values(_as_list("ids", ids))
         )
     scans, column = ScanListing(found, values, scans.tables), ids if isinstance(ids, str) else None
+    _check_indexes(columns=columns, ids=ids)
     discovered = len(expanded) == len(given)
     apart = scans.tables if discovered else () if more is None else (more,)
-    scans = _pair_by_id(scans, apart, column, discovered)
+    listed, scans = scans, _pair_by_id(scans, apart, column, discovered)
     for each in scans.tables:
         if len(each) != len(scans):
             raise DataError(
@@ -161,7 +161,20 @@ def list_scans(
             f"ids has {count(len(scans.ids), 'name')}, for {count(len(scans), 'scan')}. Give "
             "one for each scan, or leave out ids= to have them numbered."
         )
+    if scans is listed:  # No id has put the values into another order.
+        _check_indexes(paths=paths, columns=columns, ids=ids)
     return scans
+
+
+def _check_indexes(**arguments: Any) -> None:
+    """Refuse Series and frames of pandas that are paired by position, if their indexes disagree."""
+    indexed = {}
+    for argument, given in arguments.items():
+        is_table = isinstance(given, Mapping) or (hasattr(given, "iloc") and not is_series(given))
+        columns = given.items() if is_table else [(argument, given)]
+        indexed |= {str(name): each for name, each in columns if is_series(each)}
+    if len(set(map(len, indexed.values()))) == 1:  # Other lengths have errors of their own.
+        from_columns({name: each.isna() for name, each in indexed.items()})
 
 
 def _pair_by_id(
