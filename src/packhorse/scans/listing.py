@@ -168,7 +168,7 @@ def list_scans(
 
 def _check_indexes(**arguments: Any) -> None:
     """Refuse Series and frames of pandas that are paired by position, if their indexes disagree."""
-    indexed = {}
+    indexed: dict[str, Any] = {}
     for argument, given in arguments.items():
         is_table = isinstance(given, Mapping) or (hasattr(given, "iloc") and not is_series(given))
         columns = given.items() if is_table else [(argument, given)]
