@@ -174,6 +174,7 @@ def _check_indexes(**arguments: Any) -> None:
         columns = given.items() if is_table else [(argument, given)]
         indexed |= {str(name): each for name, each in columns if is_series(each)}
     if len(set(map(len, indexed.values()))) == 1:  # Other lengths have errors of their own.
+        # This makes the refusal. Only the indexes matter, so the values need not be converted.
         from_columns({name: each.isna() for name, each in indexed.items()})
 
 

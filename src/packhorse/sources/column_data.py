@@ -21,8 +21,17 @@ from packhorse.sources.gather import runs_taker, taker
 from packhorse.sources.schema import Field, field_of
 from packhorse.store import layout, paging
 from packhorse.store.types import holds_ids, is_list, keeps_type
-from packhorse.store.values import IMAGE, JSON, is_json, raw_images, to_python
-from packhorse.util.arrays import MOST_AXES, TOKENS, Array, Ints, Ragged, is_array, read_only
+from packhorse.store.values import IMAGE, JSON, is_json, raw_images, take_arrow, to_python
+from packhorse.util.arrays import (
+    MOST_AXES,
+    TOKENS,
+    Array,
+    Ints,
+    Ragged,
+    is_array,
+    is_run,
+    read_only,
+)
 from packhorse.util.hashing import ALL_BYTES, WHOLE_BYTES, digest_array
 
 _NUMBERS = r"^([-+0-9.e,\[\]]|null|NaN|Infinity)*$"
@@ -129,7 +138,7 @@ class ArrayColumn(ColumnData):
         return self._take_numbers
 
     def stored(self, rows: Ints) -> tuple[pa.Field, pa.Array]:
-        if not _is_run(rows):
+        if not is_run(rows):
             return super().stored(rows)
         numbers, start, stop = self.numbers, rows[0], rows[-1] + 1
         if not isinstance(numbers, Ragged):
@@ -221,7 +230,7 @@ class ArrowColumn(ColumnData):
         return layout.numpy_type(kind) if layout.is_number(kind) else None
 
     def stored(self, rows: Ints) -> tuple[pa.Field, pa.Array]:
-        return self._field, arrow_rows(self._checked, rows)
+        return self._field, take_arrow(self._checked, rows)
 
     def sizes(self, rows: Ints) -> Ints | int:
         if types.is_large_string(self._array.type) or types.is_large_binary(self._array.type):
@@ -233,22 +242,6 @@ class ArrowColumn(ColumnData):
 
     def contents(self) -> Iterator[Array | None]:
         return (piece for _, piece in layout.flatten(self._array, ""))
-
-
-def arrow_rows(array: pa.Array, rows: Ints) -> pa.Array:
-    """Return some rows of an Arrow array, as a view if they follow each other."""
-    if _is_run(rows):
-        return array.slice(rows[0], len(rows))
-    # From a buffer, since converting an array would have Arrow import pandas.
-    buffers = [None, pa.py_buffer(np.ascontiguousarray(rows, np.int64))]
-    return array.take(pa.Array.from_buffers(pa.int64(), len(rows), buffers))
-
-
-def _is_run(rows: Ints) -> bool:
-    """Return whether rows are several that follow each other, and so need no copy."""
-    return (
-        len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and bool((np.diff(rows) == 1).all())
-    )
 
 
 def _prefetch_pages(array: pa.Array, starts: Ints, stops: Ints) -> None:

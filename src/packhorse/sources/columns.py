@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, as_ragged, offsets_of
+from packhorse.util.arrays import TOKENS, Array, Ints, Ragged, as_ragged, is_run, offsets_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,7 +176,7 @@ def take_rows(column: Column, rows: Ints) -> Column:
         return column.take(rows, axis=0)
     if isinstance(column, Ragged):
         return column.take(rows)
-    if len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (rows[1:] > rows[:-1]).all():
+    if is_run(rows):
         values: Sequence[Any] = column[rows[0] : rows[-1] + 1]
     else:
         values = itemgetter(*rows.tolist())(column) if len(rows) > 1 else [column[i] for i in rows]

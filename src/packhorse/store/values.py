@@ -28,6 +28,7 @@ from packhorse.util.arrays import (
     as_numpy,
     is_array,
     is_plain_image,
+    is_run,
     offsets_of,
     read_only,
 )
@@ -116,11 +117,18 @@ def to_python(array: pa.Array) -> list[Any]:
     return values
 
 
+def take_arrow(array: pa.Array, rows: Ints) -> pa.Array:
+    """Return some rows of an Arrow array, as a view if they follow each other."""
+    if is_run(rows):
+        return array.slice(rows[0], len(rows))
+    # From a buffer, since converting an array would have Arrow import pandas.
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(rows, np.int64))]
+    return array.take(pa.Array.from_buffers(pa.int64(), len(rows), buffers))
+
+
 def raw_images(array: pa.Array, rows: Ints) -> list[RawImage]:
     """Return some rows of an array of images, as views of their bytes."""
-    # From a buffer, since converting an array would have Arrow import pandas.
-    index = pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows.copy())])
-    modes, widths, heights = (array.field(at).take(index).to_pylist() for at in range(3))
+    modes, widths, heights = (take_arrow(array.field(at), rows).to_pylist() for at in range(3))
     pixels = array.field(3)
     _, ends, data = pixels.buffers()
     offsets = np.frombuffer(ends, np.int64)[pixels.offset :]

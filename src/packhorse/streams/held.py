@@ -11,17 +11,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from packhorse.sources.column_data import ArrowColumn, arrow_rows
+from packhorse.sources.column_data import ArrowColumn
 from packhorse.sources.columns import Column, NonNumericValues, bulk_of, join_columns, take_rows
+from packhorse.store.values import take_arrow
 from packhorse.util.arrays import TOKENS, Ints
 
 Held: TypeAlias = Column | pa.Array
+"""A column of a stream's rows: an Arrow array if it has short texts, and else a source's column."""
 _SHORT_BYTES = 1024
-"""Longer values cost more to copy than their references do."""
+"""The mean size up to which texts stay in Arrow. Longer ones cost more to copy than a list does."""
 
 
 def hold(field: pa.Field, array: pa.Array) -> Held:
-    """Return a column of a file, whose format has checked its text, in the form that is held."""
+    """Keep a file's column in Arrow if it has short texts, and else convert it as a source does.
+
+    The text is not validated here, since the file's format has done that.
+    """
     is_text = array.type == pa.large_string() and field.name != TOKENS
     if is_text and array.nbytes <= _SHORT_BYTES * len(array):
         return array
@@ -29,13 +34,13 @@ def hold(field: pa.Field, array: pa.Array) -> Held:
 
 
 def as_column(held: Held) -> Column:
-    """Return a held column as a source gives it."""
+    """Turn texts that are held in Arrow into a list. Any other column is returned as it is."""
     return NonNumericValues(held.to_pylist()) if isinstance(held, pa.Array) else held
 
 
 def take_held(held: Held, rows: Ints) -> Held:
     """Return some rows of a held column, in the same form."""
-    return arrow_rows(held, rows) if isinstance(held, pa.Array) else take_rows(held, rows)
+    return take_arrow(held, rows) if isinstance(held, pa.Array) else take_rows(held, rows)
 
 
 def join_held(name: str, parts: Sequence[Held]) -> Held:
@@ -46,7 +51,7 @@ def join_held(name: str, parts: Sequence[Held]) -> Held:
 
 
 def bulk_held(held: Held) -> int:
-    """Count what a held column holds, as ``bulk_of`` counts it once it is read."""
+    """Count the characters of texts in Arrow, or what ``bulk_of`` counts in any other column."""
     if isinstance(held, pa.Array):
         return int(pc.sum(pc.utf8_length(held), min_count=0).as_py())
     return bulk_of(held)

@@ -83,6 +83,13 @@ def round_up(lengths: Ints, multiple: int) -> Ints:
     return lengths + -lengths % multiple
 
 
+def is_run(rows: Ints) -> bool:
+    """Return whether rows are several that follow each other, so that a slice gives them."""
+    return bool(
+        len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1 and (rows[1:] > rows[:-1]).all()
+    )
+
+
 def offsets_of(lengths: Array) -> Ints:
     """Return where each run begins when the runs lie end to end, and where the last one ends.
 
